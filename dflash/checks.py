@@ -1,0 +1,65 @@
+"""Checks of single option values. Each returns the value as a plain Python type or raises `OptionError`."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from dflash.errors import OptionError
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
+    if not is_integer(value) or value < low or (high is not None and value > high):
+        bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+        raise OptionError(f"{name} must be a whole number {bounds}, not {value!r}")
+    return int(value)
+
+
+def optional_integer(name: str, value: Any, low: int, high: int | None = None) -> int | None:
+    return None if value is None else integer(name, value, low, high)
+
+
+def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
+    """A finite number from `low` to `high`; `above` leaves `low` itself out."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300
+    if not real or not low <= value <= high or (above and value == low):
+        bounds = f"{'above' if above else 'of at least'} {low:g}" + (f" and at most {high:g}" * (high < math.inf))
+        raise OptionError(f"{name} must be a finite number {bounds}, not {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise OptionError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise OptionError(f"{name} must be one of {', '.join(allowed)}, not {value!r}")
+    return value
+
+
+def items(name: str, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise OptionError(f"{name} must be a list, not {value!r}")
+    return tuple(value)
+
+
+def known_keys(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    for key in given:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(sorted(known))}"
+            raise OptionError(f"unknown {what} {key!r}; {hint}")
+
+
+def store(frozen: Any, **values: Any) -> None:
+    """Puts checked values back into a frozen dataclass."""
+    for name, value in values.items():
+        object.__setattr__(frozen, name, value)

@@ -1,0 +1,17 @@
+"""The errors that a caller can cause and repair."""
+
+
+class DFlashError(Exception):
+    """A fault in the caller's input. The message names the cause."""
+
+
+class OptionError(DFlashError, ValueError):
+    """An option has a bad value, or cannot be honoured."""
+
+
+class PromptError(DFlashError, ValueError):
+    """A prompt or a conversation cannot be run."""
+
+
+class CheckpointError(DFlashError):
+    """A target or a drafter is missing, damaged, unsupported, or does not fit the other."""
