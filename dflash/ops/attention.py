@@ -1,0 +1,72 @@
+"""Attention of a pass's rows over a paged cache, which already holds those rows' own K/V."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dflash.ops.address import Rows
+from dflash.ops.dispatch import op
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Which of its request's new rows a row sees. It sees every token cached before them."""
+
+    causal: bool = True
+    ancestors: Tensor | None = None  # [rows], int64: bit `j` is set if the row sees its request's row `j`
+
+
+@op
+def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
+    """`q` `[rows, heads, head_dim]` over `cache` `[2, tokens, kv_heads, head_dim]`; returns `[rows, heads * head_dim]`.
+
+    `max_keys` is the host's bound on any request's keys. It sizes the torch form; the kernel does not use it.
+    Storage past a request's last row may hold anything, NaN included.
+    """
+    if rows.uniform:
+        return _blocks(q, cache, rows, mask, max_keys)
+    starts = rows.starts.tolist()
+    spans = zip(rows.slots.tolist(), starts, starts[1:], strict=False)
+    return torch.cat([_chunk(q[start:end], cache, rows, slot, mask) for slot, start, end in spans])
+
+
+def _addresses(rows: Rows, slots: Tensor | int, keys: Tensor) -> Tensor:
+    size = rows.layout.kernel_page_size
+    return rows.table[slots, keys // size].long() * size + keys % size
+
+
+def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
+    """The same number of rows for each request: fixed shapes, and nothing is read back to the host."""
+    batch, count, (kv_heads, dim) = len(rows.slots), rows.most, cache.shape[2:]
+    cached = rows.lengths[rows.slots][:, None]
+    keys = torch.arange(max_keys, device=q.device)
+    # Columns past the end repeat the first key, so that stale storage is never read.
+    addresses = _addresses(rows, rows.slots[:, None], keys.where(keys < cached + count, 0))
+    k, v = cache.index_select(1, addresses.flatten()).view(2, batch, max_keys, kv_heads, dim).transpose(2, 3).float()
+
+    column = (keys - cached)[:, None, :]  # [batch, 1, keys]; negative for cached tokens
+    if mask.ancestors is not None:
+        bits = mask.ancestors.view(batch, count, 1) >> column.clamp(0, 63)
+        seen = (column < 0) | ((column < count) & (bits & 1).bool())
+    else:
+        seen = column <= (torch.arange(count, device=q.device)[:, None] if mask.causal else count - 1)
+
+    queries = q.view(batch, count, kv_heads, -1, dim).permute(0, 2, 3, 1, 4).flatten(2, 3).float() * dim**-0.5
+    scores = (queries @ k.mT).unflatten(2, (-1, count))  # [batch, kv_heads, group, count, keys]
+    weights = scores.where(seen[:, None, None], -torch.inf).softmax(-1)
+    out = (weights.flatten(2, 3) @ v).unflatten(2, (-1, count))
+    return out.permute(0, 3, 1, 2, 4).reshape(batch * count, -1).to(q.dtype)
+
+
+def _chunk(q: Tensor, cache: Tensor, rows: Rows, slot: int, mask: Mask) -> Tensor:
+    """One request's chunk of a prompt."""
+    cached = int(rows.lengths[slot])
+    keys = torch.arange(cached + len(q), device=q.device)
+    k, v = cache.index_select(1, _addresses(rows, slot, keys)).transpose(1, 2)[:, None]
+    seen = keys <= keys[cached:, None] if mask.causal and cached else None
+    out = F.scaled_dot_product_attention(
+        q.transpose(0, 1)[None], k, v, seen, is_causal=mask.causal and not cached, enable_gqa=True
+    )
+    return out[0].transpose(0, 1).flatten(1)

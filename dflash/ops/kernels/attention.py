@@ -1,0 +1,118 @@
+"""Paged attention. A tile holds a few rows times the query heads of one K/V head.
+
+When there are too few tiles to fill the chip, the keys are dealt out to several programs, tile by tile from position
+0, and a second kernel merges their results.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.ops.address import Rows
+from dflash.ops.attention import Mask
+from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
+
+MAX_SPLITS = 16
+
+
+@triton.jit(do_not_specialize=["tiles", "table_stride"])
+def _attend(
+    q, keys, values, out, lse, slots, starts, lengths, table, ancestors, tiles, table_stride, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    follow(PDL)
+    request = tl.program_id(0) // tiles
+    first = (tiles - 1 - tl.program_id(0) % tiles) * BM  # the tiles with most keys start first
+    kv_head, split = tl.program_id(1), tl.program_id(2)
+    start = tl.load(starts + request)
+    count = (tl.load(starts + request + 1) - start).to(tl.int32)
+    slot = tl.load(slots + request)
+    if first >= count * GROUP:
+        return
+    cached = tl.load(lengths + slot).to(tl.int32)
+    end = cached + count
+    if CAUSAL:
+        end = tl.minimum(end, cached + (first + BM - 1) // GROUP + 1)
+
+    lane = first + tl.arange(0, BM)
+    row = lane // GROUP
+    real = row < count
+    head = (start + row) * (KV_HEADS * GROUP) + kv_head * GROUP + lane % GROUP  # counts over all rows
+    d = tl.arange(0, BD)[None, :]
+    queries = tl.load(q + head[:, None] * DIM + d, real[:, None] & (d < DIM), other=0.0)
+    if ancestors is not None:
+        bits = tl.load(ancestors + start + row, real, other=0)
+
+    top = tl.full((BM,), -1e30, tl.float32)  # finite, so that a tile with no key to see changes nothing
+    mass = tl.zeros((BM,), tl.float32)
+    acc = tl.zeros((BM, BD), tl.float32)
+    for base in range(split * BN, end, SPLITS * BN):
+        key = base + tl.arange(0, BN)
+        page = tl.load(table + slot * table_stride + key // PAGE, key < end, other=0).to(tl.int64)
+        at = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + d
+        live = (key < end)[:, None] & (d < DIM)
+        k = tl.load(keys + at, live, other=0.0)
+        v = tl.load(values + at, live, other=0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        column = (key - cached)[None, :]
+        seen = (key < end)[None, :]
+        if ancestors is not None:
+            seen &= (column < 0) | ((bits[:, None] >> (column & 63).to(tl.int64)) & 1 != 0)
+        elif CAUSAL:
+            seen &= column <= row[:, None]
+        scores = tl.where(seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        mass = mass * decay + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
+        top = new_top
+
+    empty = mass == 0
+    mass = tl.where(empty, 1.0, mass)
+    place = head * SPLITS + split
+    if SPLITS > 1:
+        tl.store(lse + place, tl.where(empty, float("-inf"), top + tl.log2(mass)), real)
+        real &= ~empty
+    tl.store(out + place[:, None] * DIM + d, acc / mass[:, None], real[:, None] & (d < DIM))
+
+
+@triton.jit
+def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr):
+    """One program for each head of each row. A split that saw no key wrote nothing but an `lse` of -inf."""
+    follow(PDL)
+    head = tl.program_id(0).to(tl.int64)
+    place = head * SPLITS + tl.arange(0, SPLITS)
+    d = tl.arange(0, BD)
+    logs = tl.load(lse + place)
+    part = tl.load(parts + place[:, None] * DIM + d[None, :], d[None, :] < DIM, other=0.0)
+    part = tl.where((logs == float("-inf"))[:, None], 0.0, part)
+    weights = tl.exp2(logs - tl.max(logs))
+    tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
+
+
+def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
+    (count, heads, dim), kv_heads, requests = q.shape, cache.shape[2], len(rows.slots)
+    lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
+    tile = 16 if rows.uniform and lanes <= 16 else 32 if wide else 64
+    tiles = blocks(lanes, tile)
+    room = 2 * processors(q.device) // (requests * tiles * kv_heads)
+    splits = min(MAX_SPLITS, padded(room + 1) // 2) if rows.uniform and room else 1
+
+    out = q.new_empty(count, heads * dim)
+    parts = q.new_empty(count, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
+    lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 else None
+    shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim)), **chained(q.device)}
+    _attend[requests * tiles, kv_heads, splits](
+        q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
+        tiles, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
+        KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
+        BM=tile, BN=32 if wide else 64, num_stages=3, **shared,
+    )  # fmt: skip
+    if splits > 1:
+        _merge[(count * heads,)](parts, lse, out, num_warps=2, **shared)
+    return out

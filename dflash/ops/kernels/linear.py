@@ -1,0 +1,109 @@
+"""Products of few rows, which are bound by reading the weights. Larger ones go to cuBLAS."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
+
+SKINNY_ROWS = 64
+TILE = 64  # outputs for each program
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x, weight, bias, out, rows,
+    N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One program sums `SPAN` inputs for `BN` outputs. The weights are the left operand: that side must be wide."""
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    split = tl.program_id(1)
+    m = tl.arange(0, BM)
+    k = split * SPAN + tl.arange(0, BK)
+    # Lanes past an edge read a valid row again; their sums are not stored.
+    w_at = weight + (n % N).to(tl.int64)[:, None] * K + k[None, :]
+    x_at = x + tl.minimum(m, rows - 1)[None, :] * K + k[:, None]
+    acc = tl.zeros((BN, BM), tl.float32)
+    up = tl.zeros((BN, BM), tl.float32)
+    follow(PDL)
+    for done in range(0, SPAN, BK):
+        if SPAN % BK == 0:
+            xs = tl.load(x_at + done)
+            acc = tl.dot(tl.load(w_at + done), xs, acc)
+            if GATED:
+                up = tl.dot(tl.load(w_at + N * K + done), xs, up)
+        else:
+            inside = k + done < K
+            xs = tl.load(x_at + done, inside[:, None], other=0.0)
+            acc = tl.dot(tl.load(w_at + done, inside[None, :], other=0.0), xs, acc)
+            if GATED:
+                up = tl.dot(tl.load(w_at + N * K + done, inside[None, :], other=0.0), xs, up)
+    if bias is not None:
+        acc += tl.load(bias + n, (n < N) & (split == 0), other=0.0).to(tl.float32)[:, None]
+        if GATED:
+            up += tl.load(bias + N + n, n < N, other=0.0).to(tl.float32)[:, None]
+    if GATED:
+        acc = acc * tl.sigmoid(acc) * up
+    tl.store(out + (split * rows + m[None, :]) * N + n[:, None], acc, (m[None, :] < rows) & (n[:, None] < N))
+
+
+@triton.jit
+def _gate(both, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    follow(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(both + row * 2 * N + n, n < N, other=0.0).to(tl.float32)
+    up = tl.load(both + row * 2 * N + N + n, n < N, other=0.0).to(tl.float32)
+    tl.store(out + row * N + n, gate * tl.sigmoid(gate) * up, n < N)
+
+
+def _is_skinny(x: Tensor, weight: Tensor) -> bool:
+    return 0 < len(x) <= SKINNY_ROWS and x.dtype == weight.dtype != torch.float32
+
+
+def _splits(weight: Tensor) -> int:
+    """Enough programs to fill the chip. It depends on the weight's shape alone, and so do the sums' bits."""
+    outputs, inputs = weight.shape
+    splits = 1
+    while splits < 8 and blocks(outputs, TILE) * splits < processors(weight.device) and inputs % (splits * 256) == 0:
+        splits *= 2
+    return splits
+
+
+def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool = False) -> Tensor:
+    splits, rows, outputs = out.shape
+    span = x.shape[1] // splits
+    deep = span % 128 == 0 and not gated and rows <= 32
+    _product[blocks(outputs, TILE), splits](
+        x.contiguous(), weight, bias, out, rows,
+        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, BM=max(16, padded(rows)), BN=TILE, BK=128 if deep else 64,
+        num_stages=4, **chained(x.device),
+    )  # fmt: skip
+    return out
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _is_skinny(x, weight):
+        return F.linear(x, weight, bias)[None]
+    return _run(x, weight, bias, x.new_empty(_splits(weight), len(x), len(weight), dtype=torch.float32))
+
+
+def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    width = len(weight) // 2
+    if _is_skinny(x, weight):
+        return _run(x, weight, bias, x.new_empty(1, len(x), width), gated=True)[0]
+    both = F.linear(x, weight, bias)
+    out = both.new_empty(len(x), width)
+    _gate[len(x), blocks(width, 2048)](both, out, N=width, BLOCK=2048, **chained(x.device))
+    return out
+
+
+def logits(x: Tensor, weight: Tensor) -> Tensor:
+    if _is_skinny(x, weight):
+        return _run(x, weight, None, x.new_empty(1, len(x), len(weight), dtype=torch.float32))[0]
+    if x.is_cuda and x.dtype == weight.dtype != torch.float32:
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+    return F.linear(x, weight).float()

@@ -1,0 +1,44 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.ops.kernels.launch import chained, follow, padded
+
+
+@triton.jit
+def load_total(at, stride, inside, SPLITS: tl.constexpr):
+    """Adds up a product's partials, in float32."""
+    x = tl.load(at, inside, other=0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        x += tl.load(at + split * stride, inside, other=0.0).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _add_norm(
+    partials, residual, weight, normed, stream, split_stride, eps,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + column
+    follow(PDL)
+    scale = tl.load(weight + column, inside, other=0.0).to(tl.float32)
+    x = load_total(partials + at, split_stride, inside, SPLITS)
+    if residual is not None:
+        x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
+    rounded = x.to(stream.dtype.element_ty)
+    tl.store(stream + at, rounded, inside)
+    x = rounded.to(tl.float32)
+    tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale, inside)
+
+
+def add_norm(partials: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    splits, rows, width = partials.shape
+    normed, stream = weight.new_empty(rows, width), weight.new_empty(rows, width)
+    _add_norm[(rows,)](
+        partials.contiguous(), residual, weight, normed, stream, rows * width, eps,
+        WIDTH=width, BLOCK=padded(width), SPLITS=splits,
+        num_warps=min(16, max(1, padded(width) // 256)), **chained(weight.device),
+    )  # fmt: skip
+    return normed, stream

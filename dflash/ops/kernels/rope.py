@@ -1,0 +1,67 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.ops.kernels.launch import chained, follow, padded
+from dflash.ops.kernels.norm import load_total
+from dflash.ops.rope import HeadSpec
+
+
+@triton.jit
+def _rope_and_cache(
+    qkv, q_norm, k_norm, positions, frequencies, addresses, q, keys, values, split_stride, row_stride, eps, scale,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr,
+    LANES: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One program takes one row's K/V head. Its lanes are the head's `GROUP` queries, then its key, then its value."""
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
+    lane = tl.arange(0, LANES)[:, None]
+    d = tl.arange(0, HALF)[None, :]
+    in_head = d < DIM // 2
+    is_q, is_k, is_v = lane < GROUP, lane == GROUP, lane == GROUP + 1
+    head = tl.where(is_q, kv_head * GROUP + lane, lane * KV_HEADS + kv_head)
+    inside = (lane < GROUP + 2) & in_head
+    follow(PDL)
+    address = tl.load(addresses + row)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + d, in_head, other=0.0)
+    at = qkv + row * row_stride + head * DIM + d
+    raw_low = load_total(at, split_stride, inside, SPLITS)
+    raw_high = load_total(at + DIM // 2, split_stride, inside, SPLITS)
+
+    low, high = raw_low, raw_high
+    if k_norm is not None:
+        inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low *= inverse * tl.where(is_q, tl.load(q_norm + d, in_head), tl.load(k_norm + d, in_head)).to(tl.float32)
+        far = d + DIM // 2
+        high *= inverse * tl.where(is_q, tl.load(q_norm + far, in_head), tl.load(k_norm + far, in_head)).to(tl.float32)
+    cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
+    low, high = low * cos - high * sin, high * cos + low * sin
+
+    if GROUP > 0:
+        q_at = q + (row * KV_HEADS * GROUP + head) * DIM + d
+        tl.store(q_at, low, is_q & in_head)
+        tl.store(q_at + DIM // 2, high, is_q & in_head)
+
+    size = tl.abs(raw_low.to(values.dtype.element_ty).to(tl.float32))
+    size += tl.abs(raw_high.to(values.dtype.element_ty).to(tl.float32))
+    finite = tl.sum((is_v & ~(size < float("inf"))).to(tl.int32)) == 0
+    place = (address * KV_HEADS + kv_head) * DIM + d + 0 * lane
+    write = in_head & (address >= 0)
+    tl.store(keys + place, tl.where(finite, low, float("nan")), is_k & write)
+    tl.store(keys + place + DIM // 2, tl.where(finite, high, float("nan")), is_k & write)
+    tl.store(values + place, tl.where(finite, raw_low, 0.0), is_v & write)
+    tl.store(values + place + DIM // 2, tl.where(finite, raw_high, 0.0), is_v & write)
+
+
+def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+    splits, rows, _ = qkv.shape
+    group, rotation = spec.q_heads // spec.kv_heads, spec.rotation
+    q = cache.new_empty(rows, spec.q_heads, spec.head_dim)
+    _rope_and_cache[rows, spec.kv_heads](
+        qkv, spec.q_norm, spec.k_norm, rotation.positions, rotation.frequencies, addresses, q if group else None,
+        cache[0], cache[1], qkv.stride(0), qkv.stride(1), spec.eps, rotation.scale,
+        GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, SPLITS=splits,
+        LANES=padded(group + 2), HALF=padded(spec.head_dim // 2), num_warps=2, **chained(qkv.device),
+    )  # fmt: skip
+    return q

@@ -1,0 +1,76 @@
+"""From a layer's QKV product to heads: q/k norm, rotary positions, and the write to the cache."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dflash.ops.dispatch import op
+from dflash.ops.linear import total
+from dflash.ops.norm import rms_norm
+
+
+class Rotation:
+    """The rotary angles of one forward pass. They are computed and not looked up, so no position is out of reach."""
+
+    def __init__(self, positions: Tensor, frequencies: Tensor, scale: float) -> None:
+        self.positions = positions  # [rows]
+        self.frequencies = frequencies  # [head_dim / 2], float32
+        self.scale = scale
+        self._cos_sin: tuple[Tensor, Tensor] | None = None
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Rotates `[rows, heads, head_dim]`; channel `i` pairs with `i + head_dim / 2`."""
+        if self._cos_sin is None:
+            angles = self.positions[:, None, None].float() * self.frequencies
+            self._cos_sin = angles.cos() * self.scale, angles.sin() * self.scale
+        cos, sin = self._cos_sin
+        low, high = x.chunk(2, dim=-1)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+
+
+class Heads(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+@dataclass(frozen=True)
+class HeadSpec:
+    """How to turn one layer's QKV product into heads. Draft context has no queries: `q_heads` is 0."""
+
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    q_norm: Tensor | None
+    k_norm: Tensor | None
+    eps: float
+    rotation: Rotation
+
+
+def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -> Heads:
+    """Partials `[splits, rows, (q_heads + 2 kv_heads) * head_dim]` to three tensors `[rows, heads, head_dim]`."""
+    heads = total(qkv).unflatten(-1, (-1, spec.head_dim))
+    q, k, v = heads.split([spec.q_heads, spec.kv_heads, spec.kv_heads], dim=1)
+    if spec.q_norm is not None and spec.k_norm is not None:
+        q, k = rms_norm(q, spec.q_norm, spec.eps), rms_norm(k, spec.k_norm, spec.eps)
+    dtype = dtype or qkv.dtype
+    return Heads(spec.rotation.apply(q).to(dtype), spec.rotation.apply(k).to(dtype), v.to(dtype))
+
+
+@op
+def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+    """Writes each row's K and V to `cache` `[2, tokens, kv_heads, head_dim]` and returns the queries.
+
+    A row with address -1 is skipped; no other row may then have address 0, which is scratch.
+
+    A mask can hide a key but not a value, since zero times NaN is NaN. So a non-finite value is stored as zero and
+    its key as NaN: it reaches the rows that attend to it, and no others.
+    """
+    q, k, v = split_heads(qkv, spec, cache.dtype)
+    finite = v.isfinite().all(-1, keepdim=True)
+    fresh = torch.stack((k.where(finite, torch.nan), v.where(finite, 0)))
+    places = addresses.clamp(min=0)
+    cache.index_copy_(1, places, fresh.where(addresses[:, None, None] >= 0, cache[:, :1]))
+    return q
