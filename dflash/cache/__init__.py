@@ -1,0 +1,1 @@
+"""Pools of K/V, their pages, and the tables that slots index."""

@@ -1,0 +1,1 @@
+"""From logits to tokens, and the shape of a block of drafts."""

@@ -1,0 +1,48 @@
+"""A block of drafts as the verifier takes it: tokens and their parents. A chain is a tree with no branches."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from dflash.ops.attention import Mask
+
+
+@dataclass(frozen=True)
+class Tree:
+    """All are `[requests, rows]`. Row 0 is the anchor and its own parent; a parent comes before its children."""
+
+    tokens: Tensor
+    parents: Tensor
+    depths: Tensor | None = None  # None for a chain, where row `i` has depth `i` ...
+    ancestors: Tensor | None = None  # ... and sees the rows up to itself
+
+    @classmethod
+    def chain(cls, tokens: Tensor) -> "Tree":
+        return cls(tokens, _chain_parents(tokens.shape[1], tokens.device).expand_as(tokens))
+
+    @classmethod
+    def branching(cls, tokens: Tensor, parents: Tensor) -> "Tree":
+        """At most 64 rows."""
+        rows = tokens.shape[1]
+        index = torch.arange(rows, device=tokens.device).expand_as(tokens)
+        depths, ancestors, above = (index > 0).long(), (1 << index) | 1, parents
+        for _ in range((rows - 1).bit_length()):  # each round doubles the distance to `above`
+            depths, ancestors = depths + depths.gather(1, above), ancestors | ancestors.gather(1, above)
+            above = above.gather(1, above)
+        return cls(tokens, parents, depths, ancestors)
+
+    @property
+    def mask(self) -> Mask:
+        return Mask(ancestors=None if self.ancestors is None else self.ancestors.flatten())
+
+    def positions(self, stored: Tensor) -> Tensor:
+        """The rows' rotary positions, given where they are stored: the anchor's plus the depth."""
+        return stored if self.depths is None else (stored.view_as(self.depths)[:, :1] + self.depths).flatten()
+
+
+@cache
+def _chain_parents(rows: int, device: torch.device) -> Tensor:
+    """Never evicted: captured graphs read these."""
+    return (torch.arange(rows, device=device) - 1).clamp(min=0)
