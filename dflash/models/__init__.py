@@ -1,0 +1,1 @@
+"""The target and the drafter: their shapes, their layers and their checkpoints."""

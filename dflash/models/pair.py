@@ -1,0 +1,81 @@
+"""A target with its drafter and tokenizer, on one device."""
+
+from dataclasses import dataclass
+
+import torch
+
+from dflash.config import EngineOptions
+from dflash.errors import OptionError
+from dflash.models.checkpoint import load_weights, random_weights
+from dflash.models.draft_spec import DraftSpec, draft_spec
+from dflash.models.drafter import Drafter
+from dflash.models.source import Source
+from dflash.models.spec import ModelSpec, target_spec
+from dflash.models.target import Target
+from dflash.models.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: Target
+    drafter: Drafter | None
+    tokenizer: Tokenizer
+
+    @property
+    def device(self) -> torch.device:
+        return self.target.head_weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.target.head_weight.dtype
+
+
+@dataclass(frozen=True)
+class PairSpec:
+    """A pair's shapes. Without sources, its weights are random."""
+
+    target: ModelSpec
+    draft: DraftSpec | None
+    target_source: Source | None = None
+    draft_source: Source | None = None
+
+    @classmethod
+    def read(cls, model: str, draft: str | None) -> "PairSpec":
+        """Reads and checks the configs. No weights are downloaded."""
+        source = Source(model, "target")
+        target = target_spec(source.json("config.json"), source.label)
+        if draft is None:
+            return cls(target, None, source)
+        if draft == "auto":
+            raise OptionError(
+                f"no drafter is known for {model}: pass one with draft= (--draft), "
+                "or decode plainly with draft=None (--no-draft)"
+            )
+        drafts = Source(draft, "drafter")
+        return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts)
+
+    def build(self, dtype: torch.dtype, device: torch.device) -> Pair:
+        tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
+        with torch.device("meta"):
+            target, drafter = Target(self.target), Drafter(self.draft) if self.draft else None
+        # The drafter is small, so its faults show before the target has been loaded.
+        for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
+            if module and source:
+                load_weights(module, source, dtype, device)
+            elif module:
+                random_weights(module, dtype, device, seed)
+        if drafter:
+            drafter.freeze()
+        return Pair(target.requires_grad_(False), drafter, tokenizer)
+
+
+def placement(options: EngineOptions) -> tuple[torch.dtype, torch.device]:
+    """Resolves "auto": CUDA in bfloat16 where there is a GPU, else the CPU in float32."""
+    device = torch.device(options.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "cuda":
+        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if (device.index or 0) >= found:
+            raise OptionError(f"device is {options.device!r}, but torch sees {found} CUDA devices")
+        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+    dtype = options.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32")
+    return getattr(torch, dtype), device

@@ -1,0 +1,49 @@
+"""The model whose output the user gets."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dflash.models.layers import DecoderLayer, Linear, Norm, View
+from dflash.models.spec import ModelSpec
+from dflash.ops.linear import logits
+
+
+class Target(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embed_tokens = Linear(spec.hidden_size, spec.vocab_size)
+        self.layers = nn.ModuleList(DecoderLayer(spec, index) for index in range(spec.layers))
+        self.norm = Norm(spec.hidden_size, spec.eps)
+        self.lm_head = None if spec.tied else Linear(spec.hidden_size, spec.vocab_size)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.embed_tokens.weight)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return logits(hidden, self.head_weight)
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()
+    ) -> tuple[Tensor, Tensor]:
+        """`[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.
+
+        Tap `i` is the output of layer `i`; that of the last layer is taken after the final norm.
+        """
+        rotation = self.spec.rope.at(positions)
+        branch, residual = self.embed(tokens)[None], None
+        outputs = {}
+        for index, layer in enumerate(self.layers):
+            branch, residual, entering = layer(branch, residual, rotation, view)
+            if index - 1 in taps:
+                outputs[index - 1] = entering
+        hidden, _ = self.norm(branch, residual)
+        outputs[len(self.layers) - 1] = hidden
+        return hidden, torch.cat([outputs[tap] for tap in taps], dim=-1) if taps else hidden[:, :0]
