@@ -26,8 +26,8 @@ def optional_integer(name: str, value: Any, low: int, high: int | None = None) -
 
 def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """A finite number from `low` to `high`; `above` leaves `low` itself out."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < 1e300
-    if not real or not low <= value <= high or (above and value == low):
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not real or abs(value) > 1e300 or not low <= value <= high or (above and value == low):
         bounds = f"{'above' if above else 'of at least'} {low:g}" + (f" and at most {high:g}" * (high < math.inf))
         raise OptionError(f"{name} must be a finite number {bounds}, not {value!r}")
     return float(value)

@@ -45,7 +45,7 @@ class Engine:
         context_parallel: int = 1,
         **unknown: Any,
     ) -> None:
-        given = locals() | {"kv_cache": KvCacheConfig() if kv_cache is None else kv_cache}
+        given: dict[str, Any] = locals() | {"kv_cache": KvCacheConfig() if kv_cache is None else kv_cache}
         names = [option.name for option in fields(EngineOptions)]
         checks.known_keys("option", unknown, names)
         self._open(EngineOptions(**{name: given[name] for name in names}), None)
@@ -109,7 +109,10 @@ class Engine:
         return self._run_all(entries, params, lambda chat: self.pair.tokenizer.encode_chat(chat, **template_kwargs))
 
     def stream(
-        self, prompt_or_conversation: Prompt | Conversation, params: SamplingParams | None = None, **template_kwargs: Any
+        self,
+        prompt_or_conversation: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        **template_kwargs: Any,
     ) -> Iterator[Piece]:
         """Yields the answer as it grows. Closing or dropping the iterator cancels the request."""
         return self._pieces(self._request(prompt_ids(self.pair, prompt_or_conversation, template_kwargs), params))

@@ -1,18 +1,25 @@
 """Where a checkpoint's files come from: a folder or the hub. Only JSON, tokenizer files and safetensors are read."""
 
 import json
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+from huggingface_hub.utils import disable_progress_bars
+
 from dflash.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 
 
+class _NotOnHubError(CheckpointError):
+    pass
+
+
 class Source:
-    """Fetches the small files at once, and the weights only when they are asked for."""
+    """Fetches a file when it is first asked for, always from the same commit."""
 
     def __init__(self, name: str, role: str) -> None:
         self.name = name
@@ -27,25 +34,26 @@ class Source:
             raise CheckpointError(f"{self.label} is a file; pass the folder that holds config.json")
         if not self.local and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             raise CheckpointError(f"{self.label}: there is no such folder")
-        self.folder = path if self.local else self._download(_SMALL_FILES)
+        self.folder = path if self.local else self._download("config.json", None).parent
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.utils import disable_progress_bars
-
-        def fetch() -> Path:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-
+    def _download(self, file: str, revision: str | None) -> Path:
+        """Files are asked for by name: some mirrors of the hub cannot list a repository."""
         try:
-            if revision is not None and not all((self.folder / name).exists() for name in patterns):
-                return fetch()
-            with disable_progress_bars():  # a bar is for weights that are still to come
-                return fetch()
+            with nullcontext() if file.endswith(".safetensors") else disable_progress_bars():
+                return Path(hf_hub_download(self.name, file, revision=revision))
         except Exception as error:  # the client's errors share no base class
-            cause = " ".join(str(error).split())[:400] or type(error).__name__
-            raise CheckpointError(f"{self.label} is no folder, and the hub did not give it: {cause}") from None
+            root = error if hasattr(error, "response") else error.__cause__ or error
+            status = getattr(getattr(root, "response", None), "status_code", None)
+            kind = _NotOnHubError if status == 404 or is_offline_mode() else CheckpointError
+            cause = " ".join(str(root).split())[:400] or type(root).__name__
+            raise kind(f"{self.label} is no folder, and the hub did not give its {file}: {cause}") from None
 
     def has(self, file: str) -> bool:
+        """Fetches the file if it is on the hub."""
+        revision = self.folder.name  # a snapshot's folder is named after its commit
+        if not self.local and try_to_load_from_cache(self.name, file, revision=revision) is None:
+            with suppress(_NotOnHubError):
+                self._download(file, revision)
         return (self.folder / file).is_file()
 
     def json(self, file: str) -> dict[str, Any]:
@@ -61,14 +69,12 @@ class Source:
 
     def weight_files(self) -> list[Path]:
         names = [_SINGLE]
-        if self.has(_INDEX) and not self.has(_SINGLE):
+        if not self.has(_SINGLE) and self.has(_INDEX):
             weight_map = self.json(_INDEX).get("weight_map")
             shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
             if not shards or not all(isinstance(name, str) and Path(name).name == name for name in shards):
                 raise CheckpointError(f"{self.label}: weight_map in {_INDEX} must name files in the same folder")
             names = sorted(set(shards))
-        if not self.local and not all(self.has(name) for name in names):
-            self._download(names, revision=self.folder.name)  # a snapshot's folder is named after its commit
         for name in names:
             if not self.has(name):
                 raise CheckpointError(f"{self.label} has no {name}; weights are read from safetensors only")

@@ -30,9 +30,7 @@ class Target(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return logits(hidden, self.head_weight)
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """`[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.
 
         Tap `i` is the output of layer `i`; that of the last layer is taken after the final norm.

@@ -11,9 +11,24 @@ from dflash.models.source import Source
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_COMPANIONS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "merges.txt",
+)
 # These would make `apply_chat_template` return something other than the whole prompt, as text.
-_NOT_FOR_TEMPLATES = ("conversation", "tokenize", "truncation", "max_length", "padding", "return_tensors", "return_dict")
+_NOT_FOR_TEMPLATES = (
+    "conversation",
+    "tokenize",
+    "truncation",
+    "max_length",
+    "padding",
+    "return_tensors",
+    "return_dict",
+)
 
 
 class Tokenizer:
@@ -26,7 +41,9 @@ class Tokenizer:
     @classmethod
     def load(cls, source: Source) -> "Tokenizer":
         backend = None
-        if any(source.has(file) for file in _FILES):
+        if any(source.has(file) for file in _VOCABULARIES):
+            for file in _COMPANIONS:
+                source.has(file)  # fetches it
             try:
                 backend = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False, local_files_only=True)
             except Exception as error:  # the readers behind it raise many kinds
