@@ -1,0 +1,1 @@
+"""The time of a decode step, beside what the hardware allows."""

@@ -1,0 +1,41 @@
+"""The `dflash` command. Exit codes: 0 fine, 1 a check failed, 2 bad input."""
+
+import io
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from dflash import __version__
+from dflash.cli import commands
+from dflash.errors import DFlashError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _module in pkgutil.iter_modules(commands.__path__):
+    import_module(f"{commands.__name__}.{_module.name}").COMMAND.register(app)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dflash-engine {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """DFlash speculative decoding: generate text, and measure acceptance and speed."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="dflash")
+    except DFlashError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,73 @@
+"""Makes a typer command of a function and a list of flags, and merges those flags with `--config`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+
+from dflash.cli.config_file import read_config
+from dflash.cli.flags import PATH, SWITCH, Flag
+from dflash.errors import OptionError
+
+Given = dict[str, Any]
+"""The arguments, and the flags that were set. A flag that was not set has no key, so the defaults stay in one place."""
+
+_CONFIG = Flag("config", PATH, "A YAML file with these flags as keys, in underscores. Flags win over it.")
+
+
+@dataclass(frozen=True)
+class Command:
+    """`run` gives the command its name and its help, and returns the exit code, or None for 0."""
+
+    run: Callable[[Given], int | None]
+    flags: Sequence[Flag]
+    arguments: dict[str, str] = field(default_factory=dict)  # name: help
+
+    def register(self, app: typer.Typer) -> None:
+        def callback(**typed: Any) -> None:
+            raise typer.Exit(self.run(self._merge(typed)) or 0)
+
+        parameters = [
+            _parameter(name, Annotated[str, typer.Argument(help=text)], inspect.Parameter.empty)
+            for name, text in self.arguments.items()
+        ]
+        for flag in (*self.flags, _CONFIG):
+            parameters += _options(flag)
+        callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        app.command(self.run.__name__, help=inspect.getdoc(self.run))(callback)
+
+    def _merge(self, typed: dict[str, Any]) -> Given:
+        given = {}
+        if typed["config"] is not None:
+            given = read_config(_CONFIG.parse([typed["config"]], _CONFIG.name), self.flags)
+        for flag in self.flags:
+            value = typed[flag.key]
+            if flag.none_help and typed[f"no_{flag.key}"]:
+                if value is not None:
+                    raise OptionError(f"{flag.name} and --no-{flag.name[2:]} contradict each other")
+                given[flag.key] = None
+            elif isinstance(value, bool):
+                given[flag.key] = value
+            elif value is not None and value != []:
+                given[flag.key] = flag.parse(value if flag.many else [value], flag.name)
+        return given | {name: typed[name] for name in self.arguments}
+
+
+def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _options(flag: Flag) -> list[inspect.Parameter]:
+    negated = f"--no-{flag.name[2:]}"
+    if flag.kind is SWITCH:
+        option = typer.Option(f"{flag.name}/{negated}", help=flag.help, show_default=False)
+        return [_parameter(flag.key, Annotated[bool | None, option])]
+    option = typer.Option(flag.name, help=flag.help, metavar=flag.kind.metavar, show_default=False)
+    own = _parameter(flag.key, Annotated[list[str] | None, option] if flag.many else Annotated[str | None, option])
+    if not flag.none_help:
+        return [own]
+    switch = typer.Option(negated, help=flag.none_help, show_default=False)
+    return [own, _parameter(f"no_{flag.key}", Annotated[bool, switch], False)]

@@ -1,0 +1,54 @@
+"""`dflash bench`."""
+
+import json
+from dataclasses import asdict
+from importlib.metadata import version
+
+from dflash import __version__
+from dflash.cli.command import Command, Given
+from dflash.cli.flags import INTEGER, PATH, TEXT, Flag
+from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
+from dflash.errors import OptionError
+from dflash.files import check_writable, write_atomically
+
+_FLAGS = (
+    Flag("shape", TEXT, "Random weights of a published size, in place of --model and --draft: qwen3-4b or qwen3-8b."),
+    Flag("batch", INTEGER, "Batch sizes, such as 1,32. Default: 1.", many=True),
+    Flag("context", INTEGER, "Prompt lengths. Default: 512.", many=True),
+    Flag("steps", INTEGER, "Steps to time for each. Default: 50."),
+    Flag("json", PATH, "Also write the figures to this file."),
+    *(flag for flag in ENGINE_FLAGS if flag.key != "max_batch"),
+    *(flag for flag in SAMPLING_FLAGS if flag.key in ("temperature", "top_k", "top_p", "min_p")),
+)
+_HEADINGS = ("batch", "context", "step ms", "floor ms", "step/floor", "products ms", "step/products", "overhead GB")
+
+
+def bench(given: Given) -> None:
+    """Time a decode step beside the hardware's floor."""
+    options, params, shape = engine_options(given), sampling_params(given), given.get("shape")
+    if shape is not None and ("model" in given or given.get("draft")):
+        raise OptionError("--shape makes its own weights, so --model and --draft cannot go with it")
+    if "json" in given:
+        check_writable(given["json"])
+
+    from dflash.bench.steps import time_steps
+
+    sizes = given.get("batch", [1]), given.get("context", [512]), given.get("steps", 50)
+    subject = f"{shape} shape, random weights" if shape else options.model
+    results: list[dict[str, object]] = []
+    for t in time_steps(options, shape, *sizes, params):
+        if not results:
+            print(f"{subject}; {t.device}; {t.dtype}; {t.rows} rows a request; reads {t.bandwidth_gb_s:,.0f} GB/s")
+            print("  ".join(_HEADINGS))
+        figures = t.step_ms, t.floor_ms, t.step_ms / t.floor_ms, t.products_ms, t.step_ms / t.products_ms
+        overhead = "-" if t.overhead_bytes is None else f"{t.overhead_bytes / 1e9:.2f}"
+        cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead
+        print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, _HEADINGS, strict=True)), flush=True)
+        results.append(asdict(t))
+    if "json" in given:
+        versions = {"dflash-engine": __version__, "torch": version("torch")}
+        report = {"subject": subject, "versions": versions, "results": results}
+        write_atomically(given["json"], json.dumps(report, indent=2) + "\n")
+
+
+COMMAND = Command(bench, _FLAGS)
