@@ -1,0 +1,62 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+from hypothesis import settings
+from transformers.utils import logging
+
+from dflash.cli.app import main
+from tests.support import tiny
+
+logging.disable_progress_bar()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, and do not skip, without a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("torch sees no GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def pair(tmp_path_factory):
+    """Random weights over the 6 tokens `a` to `f`, with block 4: some drafts are right, and they follow the context."""
+    folder = tmp_path_factory.mktemp("pair")
+    target = tiny.write_target(folder / "target")
+    tiny.write_letter_tokenizer(target, 6)
+    return tiny.TinyPair(target, tiny.write_drafter(folder / "draft", target))
+
+
+@pytest.fixture(scope="session")
+def byte_pair(tmp_path_factory):
+    """Random weights, a token for each byte, and a chat template. Hardly a draft is right."""
+    folder = tmp_path_factory.mktemp("byte_pair")
+    target = tiny.write_target(folder / "target", vocab_size=tiny.BYTE_VOCABULARY, max_position_embeddings=1024)
+    tiny.write_byte_tokenizer(target)
+    return tiny.TinyPair(target, tiny.write_drafter(folder / "draft", target, mask_token_id=258))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `dflash` in this process, and returns its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

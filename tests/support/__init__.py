@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, references that share no code with the engine, and planted faults."""

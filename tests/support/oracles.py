@@ -1,0 +1,53 @@
+"""What the engine must equal. *Plain* is `transformers` alone; *Solo* is one request on a fresh engine."""
+
+from functools import cache
+
+import torch
+from transformers import AutoModelForCausalLM
+
+
+@cache
+def plain_model(target):
+    return AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).eval().requires_grad_(False)
+
+
+def plain(target, prompt, count):
+    """`count` greedy tokens, whatever they are: no token stops it."""
+    model, tokens = plain_model(target), []
+    for _ in range(count):
+        tokens.append(int(model(torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1].argmax()))
+    return tokens
+
+
+def trace(completion):
+    """The text shows the target's faults; only `emitted` shows the drafter's."""
+    return completion.token_ids, completion.emitted
+
+
+def traces(completions):
+    return [trace(completion) for completion in completions]
+
+
+def solo(pair, prompts, params, **options):
+    """Call it before planting a fault."""
+    each = params if isinstance(params, list) else [params] * len(prompts)
+    return [
+        trace(pair.engine(max_batch=1, **options).generate([prompt], own)[0])
+        for prompt, own in zip(prompts, each, strict=True)
+    ]
+
+
+def drain(engine):
+    """Steps until every added request has ended; returns their completions by id."""
+    done = {}
+    for _ in range(100_000):
+        if not engine.busy:
+            return done
+        done |= {piece.request_id: piece.completion for piece in engine.step() if piece.completion}
+    raise AssertionError("the engine hangs")
+
+
+def assert_idle(engine):
+    stats = engine.stats()
+    assert (stats.free_slots, stats.running, stats.waiting) == (engine.options.max_batch, 0, 0)
+    assert [pool.free_bytes for pool in stats.pools] == [pool.bytes for pool in stats.pools]

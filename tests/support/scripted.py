@@ -1,0 +1,33 @@
+"""Stand-ins that force what a step accepts, or what the target says."""
+
+import torch
+
+from dflash.engine.step import Decoder, Speculator
+from dflash.sampling.tree import Tree
+
+
+def script_drafter(monkeypatch, text, accepted):
+    """Drafts from `text`, the prompt and its true continuation; step `i` has `accepted[i % len]` right drafts."""
+    steps = iter(range(10**9))
+
+    def propose(self, slots, anchors, max_keys):
+        right, size = accepted[next(steps) % len(accepted)], self.target.spec.vocab_size
+        places = self.context.ctx_len[slots][:, None] + torch.arange(self.block_size)
+        truth = torch.tensor(text)[places.clamp(max=len(text) - 1)]
+        drafts = truth.where(torch.arange(self.block_size) != right + 1, (truth + 1) % size)
+        return Tree.chain(torch.cat((anchors[:, None], drafts[:, 1:]), 1)), torch.zeros_like(anchors)
+
+    monkeypatch.setattr(Speculator, "propose", propose)
+
+
+def script_target(monkeypatch, text):
+    """The target continues with `text`, which starts with the prompt."""
+
+    def choose(self, hidden, slots, positions, sampled):
+        return torch.tensor(text)[(positions + 1).clamp(max=len(text) - 1)]
+
+    monkeypatch.setattr(Decoder, "_choose", choose)
+
+
+def decoder_of(engine):
+    return engine._core.runner.decoder
