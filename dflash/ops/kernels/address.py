@@ -29,7 +29,7 @@ def _map_addresses(
         if MAPPED:
             run = position // INTERLEAVE
             local = run // WORLD * INTERLEAVE + position % INTERLEAVE
-            mine = real & (row < end) & (run % WORLD == RANK)
+            mine = (row < tl.where(real, end, 0)) & (run % WORLD == RANK)
             page = tl.load(table + slot * table_stride + local // PAGE, mine, other=0).to(tl.int64)
             tl.store(addresses + row, tl.where(mine, page * PAGE + local % PAGE, -1), row < end)
 

@@ -42,7 +42,7 @@ def _product(
             if GATED:
                 up = tl.dot(tl.load(w_at + N * K + done, inside[None, :], other=0.0), xs, up)
     if bias is not None:
-        acc += tl.load(bias + n, (n < N) & (split == 0), other=0.0).to(tl.float32)[:, None]
+        acc += tl.load(bias + n, n < tl.where(split == 0, N, 0), other=0.0).to(tl.float32)[:, None]
         if GATED:
             up += tl.load(bias + N + n, n < N, other=0.0).to(tl.float32)[:, None]
     if GATED:

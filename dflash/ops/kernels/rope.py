@@ -47,7 +47,7 @@ def _rope_and_cache(
     size += tl.abs(raw_high.to(values.dtype.element_ty).to(tl.float32))
     finite = tl.sum((is_v & ~(size < float("inf"))).to(tl.int32)) == 0
     place = (address * KV_HEADS + kv_head) * DIM + d + 0 * lane
-    write = in_head & (address >= 0)
+    write = d < tl.where(address >= 0, DIM // 2, 0)
     tl.store(keys + place, tl.where(finite, low, float("nan")), is_k & write)
     tl.store(keys + place + DIM // 2, tl.where(finite, high, float("nan")), is_k & write)
     tl.store(values + place, tl.where(finite, raw_low, 0.0), is_v & write)

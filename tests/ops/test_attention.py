@@ -1,0 +1,87 @@
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+
+from dflash.ops.address import PageLayout, Rows
+from dflash.ops.attention import Mask, paged_attention
+from dflash.sampling.tree import Tree
+from tests.support.kernels import DEVICE, assert_near, both_dtypes, both_forms, ints, noise
+
+
+def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=None):
+    """Runs (cached, new) spans over scattered pages in a pool of NaN; returns that and a row-by-row reference."""
+    heads, kv_heads, dim = shape
+    width = max(sum(span) for span in spans) // page + 1
+    pages = random.Random(0).sample(range(1, len(spans) * width + 1), len(spans) * width)
+    table = ints(pages, torch.int32).view(len(spans), width)
+    cache = torch.full((2, (len(pages) + 1) * page, kv_heads, dim), torch.nan, dtype=dtype, device=DEVICE)
+    counts = [new for _, new in spans]
+    q, wanted = noise(sum(counts), heads, dim, dtype=dtype), []
+    for slot, ((cached, new), queries) in enumerate(zip(spans, q.split(counts), strict=True)):
+        kv = noise(2, cached + new, kv_heads, dim, dtype=dtype, seed=slot)
+        if poison is not None:
+            kv[0, cached + poison] = torch.nan
+        cache[:, [pages[slot * width + p // page] * page + p % page for p in range(cached + new)]] = kv
+        for row, query in enumerate(queries.double()):
+            seen = [*range(cached), *(cached + other for other in range(new) if sees(row, other))]
+            k, v = kv[:, seen].double().repeat_interleave(heads // kv_heads, 2)
+            wanted.append((((k * query).sum(-1) / dim**0.5).softmax(0)[..., None] * v).sum(0).flatten())
+    order = ints(list(range(len(spans))))
+    lengths, starts = ints([cached for cached, _ in spans]).flip(0), ints([0, *accumulate(counts)])
+    rows = Rows(order.flip(0), starts, lengths, table.flip(0), PageLayout(page, page), max(counts), uniform)
+    return function(q, cache, rows, mask, width * page), torch.stack(wanted)
+
+
+def causal(row, other):
+    return other <= row
+
+
+@both_forms
+@both_dtypes
+@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "rows", "cached", "page"),
+    [
+        ((8, 2, 128), 16, [300], 16),  # split keys
+        ((9, 3, 64), 16, [0, 63, 64, 49], 16),
+        ((2, 1, 8), 1, [0, 130], 3),  # plain decoding
+        ((4, 1, 24), 33, [70], 32),  # several tiles of rows
+    ],
+)
+def test_blocks(form, dtype, is_causal, shape, rows, cached, page):
+    sees, spans = causal if is_causal else lambda row, other: True, [(length, rows) for length in cached]
+    assert_near(*attend(form(paged_attention), spans, shape, dtype, sees, Mask(is_causal), True, page), dtype)
+
+
+@both_forms
+@both_dtypes
+def test_ragged_chunks(form, dtype):
+    spans = [(0, 70), (100, 1), (17, 40), (0, 1)]
+    assert_near(*attend(form(paged_attention), spans, (4, 2, 16), dtype, causal, Mask(), False), dtype)
+
+
+@both_forms
+@pytest.mark.parametrize("rows", [7, 64])
+def test_a_row_of_a_tree_sees_its_ancestors_only(form, rows):
+    generator = random.Random(rows)
+    parents = [0] + [generator.randrange(max(0, row - 5), row) for row in range(1, rows)]
+
+    def sees(row, other):
+        return row == other or (row > 0 and sees(parents[row], other))
+
+    mask = Tree.branching(ints([parents] * 2), ints([parents] * 2)).mask
+    got, wanted = attend(form(paged_attention), [(5, rows), (90, rows)], (2, 1, 16), torch.float32, sees, mask, True)
+    assert_near(got, wanted, torch.float32)
+
+
+@both_forms
+@pytest.mark.parametrize("cached", [[3], [200], [3, 200, 9, 9, 9, 9, 9, 9, 9]])
+def test_a_key_of_nan_reaches_the_rows_that_see_it_and_no_other(form, cached):
+    spans = [(length, 4) for length in cached]
+    got, wanted = attend(form(paged_attention), spans, (2, 1, 16), torch.float32, causal, Mask(), True, poison=2)
+    sound = wanted.isfinite().all(1)
+    assert sound.tolist() == [True, True, False, False] * len(cached)
+    assert got[~sound].isnan().all()
+    assert_near(got[sound], wanted[sound], torch.float32)
