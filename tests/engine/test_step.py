@@ -1,0 +1,115 @@
+"""The step as a GPU runs it: with kernels, in a graph, and with nothing read back."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from dflash import SamplingParams
+from dflash.config import EngineOptions
+from dflash.engine.runner import Runner
+from dflash.engine.sizing import plan_for
+from dflash.engine.step import Speculator
+from dflash.sampling.tree import Tree
+from tests.support import faults
+from tests.support.kernels import DEVICE
+from tests.support.oracles import assert_idle, plain, solo, trace, traces
+from tests.support.tiny import random_prompts
+
+PROMPTS = random_prompts([9, 17, 5, 40, 3, 21, 12, 30], seed=5)
+GREEDY = SamplingParams(max_tokens=40)
+MIXED = [replace(GREEDY, temperature=n % 2 * 1.5, top_k=n % 4, top_p=0.9, seed=n) for n in range(8)]
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_step_reads_nothing_back(pair, sampled):
+    """A tensor on the `meta` device has no values, so any read fails."""
+    loaded = pair.engine().pair
+    loaded.target.to("meta"), loaded.drafter.to("meta").freeze()
+    plan = plan_for(loaded.target.spec, loaded.drafter.spec, EngineOptions(), torch.float32, 2**24)
+    slots = torch.zeros(4, dtype=torch.int64, device="meta")
+    assert Runner(loaded, plan, 8).decoder.step(slots, sampled, 64).shape == (4, 2 + 4)
+
+
+@pytest.mark.kernel
+def test_kernels_give_the_tokens_and_acceptance_of_the_torch_forms(pair, monkeypatch):
+    params = [replace(own, max_tokens=5) for own in MIXED[:3]]
+    wanted = solo(pair, PROMPTS[:3], params)
+    monkeypatch.setattr("dflash.ops.dispatch.use_kernel", lambda tensor: True)
+    assert traces(pair.engine(device=DEVICE.type, max_batch=4).generate(PROMPTS[:3], params)) == wanted
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_branching_tree_is_verified_and_committed(pair, monkeypatch, device):
+    """The right tokens sit on rows 2 and 3, so both caches have to move them."""
+    prompt, tokens = PROMPTS[0], plain(pair.target, PROMPTS[0], 40)
+    text, parents = torch.tensor(prompt + tokens + [0] * 8, device=device), torch.tensor([[0, 0, 0, 2]], device=device)
+    ahead, wrong = torch.tensor([0, 1, 1, 2], device=device), torch.tensor([0, 1, 0, 0], device=device)
+
+    def propose(self, slots, anchors, max_keys):
+        drafts = (text[self.context.ctx_len[slots][:, None] + ahead] + wrong) % 6
+        return Tree.branching(drafts, parents), torch.zeros_like(anchors)
+
+    def context_after(engine):
+        (out,) = engine.generate([prompt], GREEDY)
+        return out, engine._core.runner.decoder.speculator.context.pool[:, :, 16 : 16 + 46].cpu()
+
+    _, wanted = context_after(pair.engine(max_batch=1))
+    monkeypatch.setattr(Speculator, "propose", propose)
+    out, context = context_after(pair.engine(device=device, max_batch=1))
+    assert trace(out) == (tokens, [3] * 13)
+    torch.testing.assert_close(context, wanted, atol=2e-3, rtol=0)
+
+
+def breathe(engine):
+    """The live requests go 1, 5, 2, 8, 3. Returns each request's prompt number and completion."""
+    live, numbers, done = [], {}, {}
+    for count in (1, 5, 2, 8, 3, 0):
+        while len(live) < count:
+            live.append(engine.add(PROMPTS[len(numbers) % 8], MIXED[len(numbers) % 8]))
+            numbers[live[-1]] = len(numbers) % 8
+        while len(live) > count:
+            engine.abort(live.pop(len(live) // 2))
+        assert engine.stats().running + engine.stats().waiting == count
+        done |= {piece.request_id: piece.completion for _ in range(4) for piece in engine.step() if piece.completion}
+    assert_idle(engine)
+    return [(numbers[request], trace(done[request])) for request in sorted(done)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_batch_that_grows_and_shrinks(pair, device):
+    alone = solo(pair, PROMPTS, MIXED)
+    for number, (tokens, emitted) in breathe(pair.engine(device=device)):
+        assert emitted
+        assert (tokens, emitted) == (alone[number][0][: len(tokens)], alone[number][1][: len(emitted)])
+
+
+@pytest.mark.gpu
+def test_graph_replay_equals_eager(pair):
+    replayed, eager = (pair.engine(device="cuda", dtype="bfloat16") for _ in range(2))
+    eager._core.runner.graphs = None
+    assert breathe(replayed) == breathe(eager)
+    assert {size for size, _ in replayed._core.runner.graphs._captured} == {1, 2, 4, 8}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("planted", [False, True])
+def test_padding_under_graphs(pair, monkeypatch, planted):
+    alone = solo(pair, PROMPTS[:3], GREEDY)
+    if planted:
+        faults.send_padding_to_slot_zero(monkeypatch)
+    engine = pair.engine(device="cuda", max_batch=4)
+    engine.warm_up()
+    done = traces(engine.generate(PROMPTS[:3], GREEDY))
+    assert [mine == own for mine, own in zip(done, alone, strict=True)] == [not planted, True, True]
+
+
+@pytest.mark.gpu
+def test_the_host_never_waits_while_it_launches(pair):
+    engine = pair.engine(device="cuda", max_prefill_tokens=16)
+    wanted = traces(engine.generate(PROMPTS, MIXED))
+    torch.cuda.set_sync_debug_mode("error")  # waiting on the event of the step before is not counted
+    try:
+        assert traces(engine.generate(PROMPTS, MIXED)) == wanted
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
