@@ -1,0 +1,29 @@
+"""`dflash check`."""
+
+from dflash.cli.command import Command, Given
+from dflash.cli.eval_options import EVAL_FLAGS, GATE_FLAGS, measure, opened
+from dflash.files import write_atomically
+
+
+def check(given: Given) -> int:
+    """Measure acceptance, and gate CI on it.
+
+    Exits with 1 under a floor, on a regression against the baseline, or if a request went wrong.
+    """
+    from dflash.eval import gate, load_run, render_junit, render_markdown
+    from dflash.eval.text import format_run
+
+    rules = {key: given[key] for key in ("min_acceptance", "min_request_acceptance", "tolerance") if key in given}
+    baseline = load_run(given["baseline"]) if given.get("baseline") else None
+    gate.require_rules(baseline=baseline, **rules)
+    with opened(given) as (engine, prompts):
+        run = measure(given, engine, prompts, baseline)
+    verdict = gate.check(run, baseline=baseline, **rules)
+    print(f"{format_run(run)}\n\n{verdict}", flush=True)
+    for key, render in (("junit", render_junit), ("markdown", render_markdown)):
+        if key in given:
+            write_atomically(given[key], render(verdict))
+    return int(not verdict.passed)
+
+
+COMMAND = Command(check, GATE_FLAGS + EVAL_FLAGS)

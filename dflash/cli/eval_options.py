@@ -1,0 +1,95 @@
+"""What the commands that measure acceptance share: their flags, and the way from those flags to a run."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dflash.cli.command import Command, Given
+from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, Flag, Kind
+from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
+from dflash.errors import OptionError
+from dflash.files import check_writable, write_atomically
+
+if TYPE_CHECKING:
+    from dflash.engine.engine import Engine
+    from dflash.eval.run import Run
+    from dflash.prompts import PromptRecord
+
+_SHARE = Kind("X", "a share such as 0.02 or 2%", lambda text, _: float(text[:-1]) / 100 if "%" in text else float(text))
+
+EVAL_FLAGS = (
+    Flag("prompts", NAME_OR_PATH, "A file, or a data set such as gsm8k. Default: the built-in set."),
+    Flag("limit", INTEGER, "Take only this many prompts, from the start."),
+    Flag("all_turns", SWITCH, "Also ask a prompt's later turns, each after the model's own answer."),
+    Flag("raw", SWITCH, "Continue each prompt as it is, with no chat template."),
+    Flag("thinking", SWITCH, "The chat template's thinking mode. Default: what the drafter was trained for."),
+    Flag("speedup", SWITCH, "Also decode plainly, and compare speed and text."),
+    Flag("out", PATH, "Write the run to this JSON file."),
+    Flag("report", PATH, "Write an HTML page to this file."),
+    *ENGINE_FLAGS,
+    *SAMPLING_FLAGS,
+)
+TOLERANCE_FLAG = Flag("tolerance", _SHARE, "The pooled loss against the baseline that still passes. Default: 0.02.")
+GATE_FLAGS = (
+    Flag("min_acceptance", NUMBER, "The floor for the pooled acceptance length."),
+    Flag("min_request_acceptance", NUMBER, "The floor for each request's acceptance length."),
+    Flag("baseline", PATH, "A run file to compare with.", none_help="Leave out the config file's baseline."),
+    TOLERANCE_FLAG,
+    Flag("junit", PATH, "Write the verdict to this file as JUnit XML."),
+    Flag("markdown", PATH, "Write the verdict to this file as Markdown."),
+)
+
+
+class EvalCommand(Command):
+    """Its `--config` may be a gate's. The keys that only the gate acts on are checked, and then left out."""
+
+    def _merge(self, typed: dict[str, Any]) -> Given:
+        unset = {name: None for flag in GATE_FLAGS for name in (flag.key, f"no_{flag.key}")}
+        given = Command(self.run, (*self.flags, *GATE_FLAGS), self.arguments)._merge(unset | typed)
+        return {key: value for key, value in given.items() if key not in unset}
+
+
+def check_outputs(given: Given) -> None:
+    """Refuses a destination that cannot be written, or that is another of the command's files."""
+    taken = {os.path.realpath(given[key]): key for key in ("prompts", "baseline") if given.get(key)}
+    for key in ("out", "report", "junit", "markdown"):
+        if key in given:
+            path: Path = given[key]
+            check_writable(path)
+            other = taken.setdefault(os.path.realpath(path), key)
+            if other != key and (path.is_file() or not path.exists()):
+                raise OptionError(f"--{key} would overwrite {path}, which is also --{other}")
+
+
+@contextmanager
+def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
+    """The engine and the prompts. All that can be refused without the weights is refused before they load."""
+    from dflash.prompts import load_prompts
+
+    options = engine_options(given, speculation="chain")
+    sampling_params(given)
+    if given.get("raw") and "thinking" in given:
+        raise OptionError("--thinking is for the chat template, which --raw leaves out")
+    check_outputs(given)
+    prompts = load_prompts(given.get("prompts"), limit=given.get("limit"), all_turns=given.get("all_turns", False))
+
+    from dflash.engine.engine import Engine
+
+    with Engine.from_options(options) as engine:
+        yield engine, prompts
+
+
+def measure(given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], baseline: "Run | None" = None) -> "Run":
+    """Evaluates, and writes `--out` and `--report`."""
+    from dflash.eval import evaluate, save_run
+
+    switches = {key: given[key] for key in ("thinking", "raw", "speedup") if key in given}
+    run = evaluate(engine, prompts, sampling_params(given), comparable_to=baseline, progress=True, **switches)
+    if "out" in given:
+        save_run(run, given["out"])
+    if "report" in given:
+        write_atomically(given["report"], import_module("dflash.eval.report").render_report(run))
+    return run

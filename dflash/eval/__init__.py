@@ -1,0 +1,41 @@
+"""Measures acceptance, compares runs and gates on them. Only what runs a model imports torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dflash.eval.ci_files import render_junit, render_markdown
+from dflash.eval.comparison import Comparison, compare
+from dflash.eval.gate import Verdict, check
+from dflash.eval.pairing import ComparisonError
+from dflash.eval.run import RequestResult, Run
+from dflash.eval.run_file import RunFileError, load_run, save_run
+from dflash.eval.summary import Summary, summarize
+
+if TYPE_CHECKING:
+    from dflash.eval.measure import evaluate
+
+__all__ = [
+    "Comparison",
+    "ComparisonError",
+    "RequestResult",
+    "Run",
+    "RunFileError",
+    "Summary",
+    "Verdict",
+    "check",
+    "compare",
+    "evaluate",
+    "load_run",
+    "render_junit",
+    "render_markdown",
+    "save_run",
+    "summarize",
+]
+
+_LAZY = {"evaluate": "dflash.eval.measure"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'dflash.eval' has no attribute {name!r}")

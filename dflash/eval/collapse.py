@@ -1,0 +1,78 @@
+"""Whether one request's loss is a collapse: over a third, and more than its own noise explains.
+
+The tests work on *cost*, the steps that a token takes. `docs/gate.md` gives the reasons.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import NormalDist, median
+
+from dflash.eval.run import RequestResult, shared_length
+
+COLLAPSE = 1 / 3
+_FALSE_ALARMS = 0.001  # the chance that noise passes a test in any request of a run
+_LEAST_VARIANCE = 2  # of a count of steps: a few equal steps do not show that there is no noise
+_TEXT_NOISE = 0.25  # how much the cost varies between two answers to one prompt, as a share of it
+_NGRAM = 4
+
+
+class CollapseTest:
+    def __init__(self, baseline: Sequence[RequestResult]) -> None:
+        self._threshold = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(baseline))
+        self._typical_cost = median(_cost(request.emitted) for request in baseline if request.emitted)
+
+    def __call__(self, base: RequestResult, new: RequestResult) -> bool:
+        before, after = base.acceptance_length, new.acceptance_length
+        if before is None or after is None or not loses_over(COLLAPSE, before, after):
+            return False
+        if self._stands_out(*shared_steps(base, new)):
+            return True
+        return base.token_ids != new.token_ids and self._stands_out(
+            base.emitted, new.emitted, self._excusable_cost(base, new), _TEXT_NOISE
+        )
+
+    def _excusable_cost(self, base: RequestResult, new: RequestResult) -> float:
+        """What another answer may cost with no fault. The baseline's may have been an easy one, or a loop."""
+        repetition = max(1, _fresh_share(new.token_ids) / _fresh_share(base.token_ids))
+        return max(_cost(base.emitted) * repetition, self._typical_cost)
+
+    def _stands_out(self, base: Sequence[int], new: Sequence[int], cost: float | None = None, noise: float = 0) -> bool:
+        if not base or not new:
+            return False
+        cost = cost or _cost(base)
+        error = math.sqrt(_variance(base) + _variance(new) + (noise * cost) ** 2)
+        return _cost(new) - cost > self._threshold * error
+
+
+def shared_steps(base: RequestResult, new: RequestResult) -> tuple[list[int], list[int]]:
+    """Each request's steps that lie wholly inside the text that the two have in common."""
+    if base.token_ids == new.token_ids:
+        return base.emitted, new.emitted
+    room = shared_length(base.token_ids, new.token_ids) - 1  # prefill made the first token
+    return _within(base.emitted, room), _within(new.emitted, room)
+
+
+def _within(emitted: list[int], tokens: int) -> list[int]:
+    return emitted[: bisect_right(list(accumulate(emitted)), tokens)]
+
+
+def loses_over(share: float, before: float, after: float) -> bool:
+    return 1 - after / before > share + 1e-12  # a loss of exactly the share must not count by rounding
+
+
+def _cost(emitted: Sequence[int]) -> float:
+    return len(emitted) / sum(emitted)
+
+
+def _variance(emitted: Sequence[int]) -> float:
+    """Of the cost, if the steps are independent."""
+    cost = _cost(emitted)
+    return (sum((count * cost - 1) ** 2 for count in emitted) + _LEAST_VARIANCE) / sum(emitted) ** 2
+
+
+def _fresh_share(tokens: Sequence[int]) -> float:
+    """The share of a text that does not repeat an earlier part of it."""
+    grams = list(zip(*(tokens[start:] for start in range(_NGRAM)), strict=False))
+    return len(set(grams)) / len(grams) if grams else 1.0

@@ -1,0 +1,48 @@
+"""Hashes that tell models, templates and prompts apart by content.
+
+Run files store them, so a change to what goes into one would part every baseline from its target.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dflash.models.source import Source
+
+_WINDOWS, _WINDOW_BYTES = 64, 4096
+_INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+
+
+def digest(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def checkpoint_hash(source: Source) -> str:
+    """Of the config and of every tensor, whatever the folder and the sharding.
+
+    Of a tensor above 256 KiB, 64 evenly spaced windows are read. Training changes them all; one edited row can escape.
+    """
+    config = {key: value for key, value in source.json("config.json").items() if key not in _INCIDENTAL}
+    return digest([config, sorted(tensor for file in source.weight_files() for tensor in _tensors(file))])
+
+
+def _tensors(path: Path) -> Iterator[tuple[str, str, list[int], str]]:
+    with path.open("rb", buffering=0) as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            start, end = (8 + header_bytes + offset for offset in entry["data_offsets"])
+            windows = [(start, end - start)]
+            if end - start > _WINDOWS * _WINDOW_BYTES:
+                span = end - start - _WINDOW_BYTES
+                windows = [(start + span * n // (_WINDOWS - 1), _WINDOW_BYTES) for n in range(_WINDOWS)]
+            content = hashlib.sha256()
+            for offset, size in windows:
+                file.seek(offset, os.SEEK_SET)
+                content.update(file.read(size))
+            yield name, entry["dtype"], entry["shape"], content.hexdigest()

@@ -1,0 +1,99 @@
+"""The CI gate: floors, a comparison with a baseline, and no request that went wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dflash import checks
+from dflash.eval.comparison import TOLERANCE, Comparison, checked_tolerance, compare, require_baseline
+from dflash.eval.intervals import pooled
+from dflash.eval.run import RequestResult, Run
+from dflash.eval.text import describe_change, describe_result, figure, listed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of one of the gate's rules."""
+
+    name: str
+    passed: bool
+    message: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcomes: list[Outcome]
+    comparison: Comparison | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(outcome.passed for outcome in self.outcomes)
+
+    def __bool__(self) -> bool:
+        """So that `assert check(...)` can fail."""
+        return self.passed
+
+    def __str__(self) -> str:
+        lines = [f"{'pass' if o.passed else 'FAIL'}  {o.name}: {o.message}" for o in self.outcomes]
+        return "\n".join([*lines, f"the gate {'passed' if self.passed else 'failed'}"])
+
+
+def check(
+    run: Run,
+    *,
+    min_acceptance: float | None = None,
+    min_request_acceptance: float | None = None,
+    baseline: Run | None = None,
+    tolerance: float = TOLERANCE,
+) -> Verdict:
+    """A floor that is not given is off. A run that is empty or partial fails, whatever the floors."""
+    require_rules(min_acceptance, min_request_acceptance, baseline, tolerance)
+    requests, acceptance = run.requests, pooled(run.requests)
+    complete = _complete(requests)
+    broken = [request.id for request in requests if request.nonfinite_drafts]
+    outcomes = [complete, _none_of("finite drafts", broken, "NaN or infinity in the drafter's logits", "all finite")]
+    if min_acceptance is not None:
+        passed = acceptance is not None and acceptance >= min_acceptance
+        outcomes.append(Outcome("acceptance", passed, f"{figure(acceptance, 3)}; the floor is {min_acceptance:g}"))
+    if min_request_acceptance is not None:
+        outcomes.append(_request_floor(requests, min_request_acceptance))
+    if baseline is None:
+        return Verdict(outcomes)
+    if not complete.passed:
+        return Verdict([*outcomes, Outcome("baseline", False, "not compared, since the run is not complete")])
+    comparison = compare(baseline, run, tolerance=tolerance)
+    message = f"{describe_change(comparison)}; {describe_result(comparison)}"
+    return Verdict([*outcomes, Outcome("baseline", not comparison.regression, message)], comparison)
+
+
+def require_rules(
+    min_acceptance: float | None = None,
+    min_request_acceptance: float | None = None,
+    baseline: Run | None = None,
+    tolerance: float = TOLERANCE,
+) -> None:
+    """Refuses bad arguments of `check`. Call it before the time for a run is spent."""
+    for name, floor in (("min_acceptance", min_acceptance), ("min_request_acceptance", min_request_acceptance)):
+        if floor is not None:
+            checks.number(name, floor, 0)
+    checked_tolerance(tolerance)
+    if baseline is not None:
+        require_baseline(baseline)
+
+
+def _complete(requests: Sequence[RequestResult]) -> Outcome:
+    unfinished = [f"{r.id} ({r.finish_reason})" for r in requests if r.finish_reason not in ("stop", "length")]
+    if not unfinished and not any(request.emitted for request in requests):
+        return Outcome("complete", False, "no verify step ran, so nothing was measured")
+    return _none_of("complete", unfinished, "unfinished", f"{len(requests)} requests ended with no error")
+
+
+def _request_floor(requests: Sequence[RequestResult], floor: float) -> Outcome:
+    """An answer of one token took no step, and has no acceptance to judge."""
+    figures = sorted((length, request.id) for request in requests if (length := request.acceptance_length))
+    below = [f"{name} ({length:.3f})" for length, name in figures if length < floor]
+    lowest = f"the lowest is {figure(figures[0][0] if figures else None, 3)}; the floor is {floor:g}"
+    return _none_of("request acceptance", below, f"under the floor of {floor:g}", lowest)
+
+
+def _none_of(name: str, offenders: list[str], fault: str, otherwise: str) -> Outcome:
+    return Outcome(name, not offenders, f"{fault}: {listed(offenders)}" if offenders else otherwise)

@@ -1,0 +1,93 @@
+"""Whether two runs can be compared, and which request of one answers the same prompt as which of the other."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from dflash.errors import DFlashError
+from dflash.eval.run import RequestResult, Run
+from dflash.request import SamplingParams
+
+_MUST_AGREE = {
+    "template": "template (the chat template, or raw)",
+    "thinking": "thinking (the template's thinking mode)",
+    "block_size": "block_size",
+    "speculation": "speculation",
+    "tree_size": "tree_size",
+    "max_tokens": "max_tokens",
+    "max_seq_len": "max_seq_len (where it can cut an answer)",
+}
+
+
+class ComparisonError(DFlashError):
+    """Two runs do not measure the same thing, or one of them is not whole."""
+
+
+def pair_requests(base: Run, new: Run) -> list[tuple[RequestResult, RequestResult]]:
+    require_same_settings(base.settings, new.settings)
+    before, after = ({request.id: request for request in run.requests} for run in (base, new))
+    hashes = [{name: request.prompt_hash for name, request in requests.items()} for requests in (before, after)]
+    partners = pair_ids(*hashes)
+    unhashed = any(None in of_run.values() for of_run in hashes)
+    if unhashed and _hash(base.settings, "prompts") != _hash(new.settings, "prompts"):
+        raise _refusal("the prompts differ in content")
+    return [(before[old], after[name]) for old, name in partners.items()]
+
+
+def require_same_settings(base: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    before, after = _binding(base), _binding(new)
+    differing = [
+        f"{field} is {before.get(field)!r:.80} in the baseline and {after.get(field)!r:.80} in the new run"
+        for field in before | after
+        if before.get(field) != after.get(field)
+    ]
+    if differing:
+        raise _refusal("; ".join(differing))
+
+
+def pair_ids(base: Mapping[str, str | None], new: Mapping[str, str | None]) -> dict[str, str]:
+    """From each run's content hashes by id, to the new id for each of the baseline's."""
+    changed = [name for name, content in base.items() if content and new.get(name) not in (None, content)]
+    if base.keys() == new.keys() and not changed:
+        return {name: name for name in base}
+    if None not in base.values() and Counter(base.values()) == Counter(new.values()):
+        # A file without ids numbers its prompts, so another order gives the same prompts other ids.
+        return dict(zip(_by_content(base), _by_content(new), strict=True))
+    problems = [
+        f"{what} {_some(names)}"
+        for what, names in (
+            ("the new run lacks", [name for name in base if name not in new]),
+            ("the baseline lacks", [name for name in new if name not in base]),
+            ("the content differs in", changed),
+        )
+        if names
+    ]
+    raise _refusal(f"the prompts differ: {'; '.join(problems)}")
+
+
+def _by_content(hashes: Mapping[str, str | None]) -> list[str]:
+    return sorted(hashes, key=lambda name: (hashes[name], name))
+
+
+def _binding(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A sampling option that a file lacks was added after it, and so had its default."""
+    sampling = asdict(SamplingParams()) | (settings.get("sampling") or {})
+    return {
+        "the target model's hash": _hash(settings, "model"),
+        **{label: settings.get(key) for key, label in _MUST_AGREE.items()},
+        **{f"the sampling option {key}": list(v) if isinstance(v, tuple) else v for key, v in sampling.items()},
+    }
+
+
+def _hash(settings: Mapping[str, Any], key: str) -> Any:
+    return (settings.get(key) or {}).get("hash")
+
+
+def _some(names: Collection[str]) -> str:
+    shown = ", ".join(f"{name!r:.60}" for name in list(names)[:3])
+    return shown + f" and {len(names) - 3} more" * (len(names) > 3)
+
+
+def _refusal(cause: str) -> ComparisonError:
+    return ComparisonError(f"the runs cannot be compared: {cause}")

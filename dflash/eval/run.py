@@ -1,0 +1,91 @@
+"""A run: what was measured, and with what. It holds all that a report needs, so reading it takes no model."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dflash.request import FinishReason
+
+DRAFTED, CORRECTED, UNDECIDED = "d", "c", "u"
+
+
+class Span(NamedTuple):
+    """A piece of an answer. `drafted` is False where the target put its own token.
+
+    It is None for the last token of a step that a stop or a limit may have cut: that one can be either.
+    """
+
+    text: str
+    drafted: bool | None
+
+
+@dataclass(frozen=True)
+class RequestResult:
+    """One answer. A comparison needs only the first four fields."""
+
+    id: str
+    token_ids: list[int]
+    emitted: list[int]
+    finish_reason: FinishReason
+    nonfinite_drafts: int = 0
+    category: str | None = None
+    prompt_hash: str | None = None
+    prompt_tokens: int = 0
+    prompt: str = ""
+    """The user's message. Where a prompt has several messages, each is led by its role."""
+    text: str = ""
+    marks: str = ""
+    """`text` as counts of characters: in `c3d12u1`, 3 are corrected, 12 drafted and 1 undecided."""
+
+    @property
+    def acceptance_length(self) -> float | None:
+        return sum(self.emitted) / len(self.emitted) if self.emitted else None
+
+    @property
+    def spans(self) -> list[Span]:
+        """The pieces that make up `text`."""
+        spans, start = [], 0
+        for mark, count in re.findall(r"([dcu])(\d{1,9})", self.marks):
+            spans.append(Span(self.text[start : start + int(count)], None if mark == UNDECIDED else mark == DRAFTED))
+            start += int(count)
+        return [span for span in (*spans, Span(self.text[start:], None)) if span.text]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where a text first leaves another, with the target's view of it from a pass without a cache."""
+
+    position: int
+    token: int
+    expected: int
+    margin: float | None = None
+    """The logit of `expected` less that of `token`. Rounding gives one near 0. None if they were not finite."""
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """Plain decoding of the same prompts."""
+
+    plain_tokens: int
+    plain_seconds: float
+    differences: dict[str, Difference]
+    """By request id, where the text is not that of plain decoding."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """`docs/eval.md` lists the keys of `settings`. `seconds` covers prefill and decoding, and no loading."""
+
+    settings: dict[str, Any]
+    requests: list[RequestResult]
+    seconds: float | None = None
+    speedup: Speedup | None = None
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two texts have in common at their start."""
+    if first == second:
+        return len(first)
+    unequal = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(unequal, min(len(first), len(second)))

@@ -1,0 +1,78 @@
+"""What a run records of its models, options and machine."""
+
+import platform
+from contextlib import suppress
+from dataclasses import asdict
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+
+from dflash import __version__, known
+from dflash.config import EngineOptions
+from dflash.engine.engine import Engine
+from dflash.eval.fingerprint import checkpoint_hash, digest
+from dflash.eval.workload import Workload
+from dflash.models.source import Source
+
+
+def drafter_name(options: EngineOptions) -> str | None:
+    if options.draft == "auto" and (pair := known.by_target(options.model)):
+        return pair.drafter
+    return options.draft
+
+
+def default_thinking(options: EngineOptions) -> bool | None:
+    """What the drafter was trained for. None leaves the choice to the template."""
+    pair = known.by_drafter(drafter_name(options) or "")
+    return pair.thinking if pair else None
+
+
+def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
+    options, pair = engine.options, engine.pair
+    draft = drafter_name(options) if pair.drafter else None
+    sampling = asdict(workload.params, dict_factory=_with_lists)
+    template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
+    return {
+        "model": _checkpoint(options.model, "target"),
+        "draft": draft and _checkpoint(draft, "drafter"),
+        "prompts": {"hash": digest(sorted(workload.hashes.values()))},
+        "template": template,
+        "thinking": workload.thinking,
+        "block_size": engine.block_size,
+        "speculation": draft and options.speculation,
+        "tree_size": draft and options.tree_size,
+        "max_tokens": sampling.pop("max_tokens"),
+        # As a token limit it counts only where it can cut an answer. Its default follows the device's memory.
+        "max_seq_len": engine.max_seq_len if workload.longest > engine.max_seq_len else None,
+        "sampling": sampling,
+        "options": {
+            key: value
+            for key, value in asdict(options, dict_factory=_with_lists).items()
+            if key not in ("model", "draft")
+        },
+        "versions": _versions(),
+        "hardware": {
+            "device": pair.device.type,
+            "name": torch.cuda.get_device_name(pair.device) if pair.device.type == "cuda" else platform.machine(),
+            "dtype": str(pair.dtype).removeprefix("torch."),
+            "threads": torch.get_num_threads(),
+        },
+    }
+
+
+def _with_lists(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Settings must equal what comes back from JSON."""
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in entries}
+
+
+def _checkpoint(name: str, role: str) -> dict[str, str]:
+    return {"name": name, "hash": checkpoint_hash(Source(name, role))}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"dflash-engine": __version__, "python": platform.python_version()}
+    for package in ("torch", "transformers", "triton"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return versions

@@ -1,0 +1,112 @@
+"""A run's figures, all computed from its requests."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from dflash.eval.intervals import Interval, pooled, pooled_interval
+from dflash.eval.run import RequestResult, Run
+
+WORST = 5
+_SHORTEST_BAND = 128  # context lengths are grouped as 0-127, 128-255, 256-511 and so on
+
+
+@dataclass(frozen=True)
+class Split:
+    """A part of a run: a category, a band of context lengths, or one request."""
+
+    name: str
+    requests: int
+    steps: int
+    acceptance_length: float | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A figure is None where there is nothing to compute it from."""
+
+    acceptance_length: float | None
+    """Tokens per verify step, pooled over all steps."""
+    interval: Interval | None
+    """Of `acceptance_length`, at 95%."""
+    mean_of_requests: float | None
+    """The DFlash paper's figure."""
+    accepted_drafts: float | None
+    """For each step: TensorRT-LLM's figure, one less than `acceptance_length`."""
+    reach: list[float]
+    """The share of steps in which the first draft was accepted, the second, and so on."""
+    requests: int
+    steps: int
+    tokens: int
+    errors: int
+    nonfinite_drafts: int
+    tokens_per_second: float | None
+    plain_tokens_per_second: float | None
+    speedup: float | None
+    by_category: list[Split]
+    by_context: list[Split]
+    """A step counts under the length of the prompt and the answer so far."""
+    worst: list[Split]
+
+
+def summarize(run: Run) -> Summary:
+    requests, plain = run.requests, run.speedup
+    acceptance, tokens = pooled(requests), sum(len(request.token_ids) for request in requests)
+    each = [Split(r.id, 1, len(r.emitted), r.acceptance_length) for r in requests if r.emitted]
+    speed = tokens / run.seconds if run.seconds else None
+    plain_speed = plain.plain_tokens / plain.plain_seconds if plain else None
+    return Summary(
+        acceptance_length=acceptance,
+        interval=pooled_interval(requests),
+        mean_of_requests=fmean(split.acceptance_length or 0 for split in each) if each else None,
+        accepted_drafts=acceptance and acceptance - 1,
+        reach=_reach(requests, run.settings.get("block_size") or 1),
+        requests=len(requests),
+        steps=sum(split.steps for split in each),
+        tokens=tokens,
+        errors=sum(request.finish_reason == "error" for request in requests),
+        nonfinite_drafts=sum(request.nonfinite_drafts for request in requests),
+        tokens_per_second=speed,
+        plain_tokens_per_second=plain_speed,
+        speedup=speed / plain_speed if speed and plain_speed else None,
+        by_category=_by_category(requests),
+        by_context=_by_context(requests),
+        worst=sorted(each, key=lambda split: (split.acceptance_length, split.name))[:WORST],
+    )
+
+
+def _reach(requests: Sequence[RequestResult], block_size: int) -> list[float]:
+    counts = Counter(count for request in requests for count in request.emitted)
+    shares, left = [], counts.total()
+    for position in range(1, max(block_size, *counts) if counts else 1):
+        left -= counts[position]
+        shares.append(left / counts.total())
+    return shares
+
+
+def _by_category(requests: Sequence[RequestResult]) -> list[Split]:
+    groups = defaultdict(list)
+    if any(request.category for request in requests):
+        for request in requests:
+            groups[request.category or "(none)"].append(request)
+    return [
+        Split(name, len(group), sum(len(request.emitted) for request in group), pooled(group))
+        for name, group in sorted(groups.items())
+    ]
+
+
+def _by_context(requests: Sequence[RequestResult]) -> list[Split]:
+    counts: dict[int, list[int]] = defaultdict(list)
+    owners: dict[int, set[str]] = defaultdict(set)
+    for request in requests:
+        context = request.prompt_tokens
+        for count in request.emitted:
+            end = max(_SHORTEST_BAND, 1 << context.bit_length())
+            counts[end].append(count)
+            owners[end].add(request.id)
+            context += count
+    return [
+        Split(f"{end // 2 * (end > _SHORTEST_BAND)}-{end - 1}", len(owners[end]), len(counts[end]), fmean(counts[end]))
+        for end in sorted(counts)
+    ]

@@ -1,0 +1,113 @@
+"""Figures as lines of text. Users' ids and categories pass through `printable` on their way to any output."""
+
+from collections.abc import Sequence
+
+from dflash.eval.comparison import Comparison, Fall
+from dflash.eval.run import Run, Speedup
+from dflash.eval.summary import Split, Summary, summarize
+
+SHOWN = 20  # the most rows of a list that can grow with the prompts
+
+
+def printable(text: str, most: int | None = None) -> str:
+    """On one line, with control characters and all else that XML or a terminal would act on written as escapes."""
+    shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return shown if most is None or len(shown) <= most else shown[: most - 3] + "..."
+
+
+def listed(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - SHOWN} more" * (len(names) > SHOWN)
+    return ", ".join(printable(name, 120) for name in names[:SHOWN]) + rest
+
+
+def figure(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def format_run(run: Run) -> str:
+    summary = summarize(run)
+    interval = " (95% interval {:.2f} to {:.2f})".format(*summary.interval) if summary.interval else ""
+    rows = [
+        ("acceptance length", figure(summary.acceptance_length) + interval),
+        ("mean of requests", f"{figure(summary.mean_of_requests)} (as in the DFlash paper)"),
+        ("accepted drafts", f"{figure(summary.accepted_drafts)} a step (as in TensorRT-LLM)"),
+        ("reach by position", " ".join(f"{share:.0%}" for share in summary.reach) or "-"),
+        ("size", f"{summary.requests} requests, {summary.steps} steps, {summary.tokens} tokens"),
+        ("template", _template(run)),
+        ("speed", f"{figure(summary.tokens_per_second, 1)} tokens/s"),
+    ]
+    if run.speedup:
+        rows += _speedup_rows(run.speedup, summary)
+    if summary.errors:
+        rows.append(("errors", listed([request.id for request in run.requests if request.finish_reason == "error"])))
+    if summary.nonfinite_drafts:
+        rows.append(("non-finite drafts", f"in {summary.nonfinite_drafts} steps"))
+    tables = ("category", summary.by_category), ("context length", summary.by_context), ("worst request", summary.worst)
+    return "\n\n".join([_labelled(rows), *(_splits(title, splits) for title, splits in tables if splits)])
+
+
+def format_comparison(comparison: Comparison) -> str:
+    rows = [("acceptance length", describe_change(comparison))]
+    texts = f"{comparison.different_texts} of {comparison.requests} differ"
+    if comparison.different_texts and comparison.shared_change is not None:
+        texts += f"; on the text in common the change is {comparison.shared_change:+.1%}"
+    rows.append(("texts", texts))
+    if comparison.inconsistent:
+        rows.append(("note", f"in {comparison.inconsistent} requests emitted does not add up to token_ids"))
+    rows += [("fell", describe_fall(fall)) for fall in comparison.fallen[:SHOWN]]
+    if len(comparison.fallen) > SHOWN:
+        rows.append(("fell", f"{len(comparison.fallen) - SHOWN} more"))
+    return _labelled([*rows, ("result", describe_result(comparison))])
+
+
+def describe_change(comparison: Comparison) -> str:
+    interval = " (95% interval {:+.1%} to {:+.1%})".format(*comparison.interval) if comparison.interval else ""
+    return f"{comparison.base:.2f} to {comparison.new:.2f}, {comparison.change:+.1%}{interval}"
+
+
+def describe_fall(fall: Fall) -> str:
+    notes = ", another text" * (not fall.same_text) + ", collapsed" * fall.collapsed
+    return f"{printable(fall.id, 120)}: {fall.base:.2f} to {fall.new:.2f}, {fall.change:+.1%}{notes}"
+
+
+def describe_result(comparison: Comparison) -> str:
+    limit = f"the tolerance of {comparison.tolerance * 100:g}%"
+    causes = [f"the pooled loss is above {limit}"] * comparison.pooled_regression
+    if comparison.collapsed:
+        causes.append(f"collapsed: {listed([fall.id for fall in comparison.collapsed])}")
+    if comparison.errored:
+        causes.append(f"ended with an error: {listed(comparison.errored)}")
+    if causes:
+        return f"regression: {'; '.join(causes)}"
+    if comparison.over_tolerance:
+        return f"passed: the loss is above {limit}, but the texts differ and chance can explain it"
+    return f"passed: within {limit}"
+
+
+def _template(run: Run) -> str:
+    if run.settings.get("template") is None:
+        return "none (raw)"
+    thinking = run.settings.get("thinking")
+    return f"the target's, thinking {'as it defaults' if thinking is None else 'on' if thinking else 'off'}"
+
+
+def _speedup_rows(speedup: Speedup, summary: Summary) -> list[tuple[str, str]]:
+    ratio = f"{figure(summary.speedup)}x over plain decoding at {figure(summary.plain_tokens_per_second, 1)} tokens/s"
+    found = speedup.differences
+    verdict = f"differs from plain decoding in {len(found)} requests" if found else "the same as plain decoding"
+    widest = sorted(found.items(), key=lambda entry: -abs(1e300 if entry[1].margin is None else entry[1].margin))
+    return [("speedup", ratio), ("text", verdict)] + [
+        ("", f"{printable(name, 120)}: from token {first.position}, logit margin {figure(first.margin, 4)}")
+        for name, first in widest[:SHOWN]
+    ]
+
+
+def _labelled(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label:<19}{value}" for label, value in rows)
+
+
+def _splits(title: str, splits: list[Split]) -> str:
+    rows = [(title, "requests", "steps", "acceptance")]
+    rows += [(printable(s.name, 60), str(s.requests), str(s.steps), figure(s.acceptance_length)) for s in splits]
+    width = max(14, *(len(row[0]) for row in rows))
+    return "\n".join(f"{name:<{width}}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in rows)

@@ -1,0 +1,42 @@
+"""The published drafters: the target of each, and the thinking mode that it was trained for where that is known."""
+
+import os
+from pathlib import PurePath
+from typing import NamedTuple
+
+
+class KnownPair(NamedTuple):
+    target: str
+    drafter: str
+    thinking: bool | None = None
+
+
+PAIRS = (
+    *(KnownPair(f"Qwen/{name}", f"z-lab/{name}-DFlash-b16", thinking=False) for name in ("Qwen3-4B", "Qwen3-8B")),
+    *(KnownPair(f"Qwen/Qwen3.5-{size}", f"z-lab/Qwen3.5-{size}-DFlash") for size in ("4B", "9B", "27B", "35B-A3B")),
+    *(KnownPair(f"Qwen/Qwen3.6-{size}", f"z-lab/Qwen3.6-{size}-DFlash") for size in ("27B", "35B-A3B")),
+    KnownPair("Qwen/Qwen3-Coder-30B-A3B-Instruct", "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
+    KnownPair("meta-llama/Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+)
+
+
+def by_target(model: str) -> KnownPair | None:
+    """`model` is a hub id, or a folder that is named after one."""
+    return next((pair for pair in PAIRS if _names(model, pair.target)), None)
+
+
+def by_drafter(draft: str) -> KnownPair | None:
+    """`draft` is a hub id, or a folder that is named after one."""
+    return next((pair for pair in PAIRS if _names(draft, pair.drafter)), None)
+
+
+def _names(location: str, hub_id: str) -> bool:
+    """Another owner's repository of the same name is another model."""
+    folder = os.path.expanduser(location)
+    if not os.path.isdir(folder):
+        return location.lower() == hub_id.lower()
+    path = PurePath(os.path.abspath(folder).lower())
+    if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT
+        path = path.parent.parent
+    owner, name = hub_id.lower().split("/")
+    return path.name in (name, f"{owner}--{name}", f"{owner}_{name}", f"models--{owner}--{name}")
