@@ -13,6 +13,16 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def is_positive(value: Any) -> bool:
+    """A finite number above 0."""
+    return is_finite(value) and value > 0
+
+
+def is_finite(value: Any) -> bool:
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return real and abs(int(value) if is_integer(value) else float(value)) <= 1e300
+
+
 def integer(name: str, value: Any, low: int, high: int | None = None) -> int:
     if not is_integer(value) or value < low or (high is not None and value > high):
         bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
@@ -26,8 +36,7 @@ def optional_integer(name: str, value: Any, low: int, high: int | None = None) -
 
 def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
     """A finite number from `low` to `high`; `above` leaves `low` itself out."""
-    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or abs(value) > 1e300 or not low <= value <= high or (above and value == low):
+    if not is_finite(value) or not low <= value <= high or (above and value == low):
         bounds = f"{'above' if above else 'of at least'} {low:g}" + (f" and at most {high:g}" * (high < math.inf))
         raise OptionError(f"{name} must be a finite number {bounds}, not {value!r}")
     return float(value)

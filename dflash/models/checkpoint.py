@@ -1,7 +1,7 @@
 """Fills a module from safetensors. Every tensor is filled exactly once, and nothing in the files is left over."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from dflash.errors import CheckpointError
+from dflash.models.drafter import Drafter
 from dflash.models.layers import Linear, Norm
 from dflash.models.source import Source
 from dflash.models.target import Target
@@ -18,6 +19,8 @@ M = TypeVar("M", bound=nn.Module)
 
 _FLOATS = ("F64", "F32", "BF16", "F16")
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_OWN_VOCABULARY = {_HEAD, "embed_tokens.weight", "d2t", "t2d"}
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -70,7 +73,15 @@ def _opened(file: Path, label: str) -> Iterator[Any]:
         with safe_open(file, framework="pt") as weights:
             yield weights
     except (OSError, SafetensorError) as error:
+        if _is_lfs_pointer(file):
+            raise CheckpointError(f"{label}: {file.name} only points to its content; run `git lfs pull`") from None
         raise CheckpointError(f"{label}: {file.name} is damaged or cut short: {error}") from None
+
+
+def _is_lfs_pointer(file: Path) -> bool:
+    with suppress(OSError), file.open("rb") as content:
+        return content.read(len(_LFS_POINTER)) == _LFS_POINTER
+    return False
 
 
 def _check_headers(module: nn.Module, files: list[Path], label: str, tied: bool) -> None:
@@ -83,6 +94,8 @@ def _check_headers(module: nn.Module, files: list[Path], label: str, tied: bool)
                     raise CheckpointError(f"{label} holds the tensor {name} in more than one file")
                 header = weights.get_slice(name)
                 found[name] = header.get_shape(), header.get_dtype()
+    if isinstance(module, Drafter) and (own := sorted(found.keys() & _OWN_VOCABULARY)):
+        raise CheckpointError(f"{label} has its own head or embedding ({', '.join(own)}), which is not supported")
     # Old Llama files hold the rope frequencies, which follow from the config.
     spare = {name for name in found if name.endswith("rotary_emb.inv_freq") or (tied and name == _HEAD)}
     problems = [

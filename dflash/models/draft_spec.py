@@ -10,7 +10,7 @@ from dflash.models.spec import ModelSpec, positive_number, refuse_keys, stack_sp
 ARCHITECTURE = "DFlashDraftModel"
 _SCALES = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
 _HONOURED = ("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal", *_SCALES)
-_SWITCHED_OFF = ("sample_from_anchor", "use_swa", "swa_window_size", "attention_sink_bias", "speculators_model_type")
+_SWITCHED_OFF = ("sample_from_anchor", "use_swa", "swa_window_size", "attention_sink_bias")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class DraftSpec:
 
 
 def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSpec:
+    refuse_keys(config, ("speculators_model_type",), label)
     if config.get("architectures") != [ARCHITECTURE]:
         raise CheckpointError(
             f"{label} has architectures {config.get('architectures')!r}; a drafter must be a {ARCHITECTURE}"
@@ -50,6 +51,8 @@ def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSp
     taps = keys.get("target_layer_ids")
     if not isinstance(taps, list) or not taps:
         raise CheckpointError(f"{label}: config.json must list target_layer_ids; they cannot be guessed")
+    if keys.get("final_logit_softcapping") == 0:  # a way to say that it is off
+        del keys["final_logit_softcapping"]
     scales = {key: positive_number(keys[key], key, label) for key in _SCALES if keys.get(key) is not None}
     return DraftSpec(
         stack=stack,

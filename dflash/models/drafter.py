@@ -35,10 +35,14 @@ class Drafter(nn.Module):
         biases = [linear.bias[queries:] for linear in fused if linear.bias is not None]
         return torch.cat([linear.weight[queries:] for linear in fused]), torch.cat(biases) if biases else None
 
+    def context_projection(self) -> tuple[Tensor, Tensor | None]:
+        """The K and V weights of all layers as one matrix, and their biases."""
+        return self._frozen_kv or self._stacked_kv()
+
     def context_kv(self, features: Tensor, positions: Tensor) -> list[tuple[Tensor, HeadSpec]]:
         """Each layer's K/V product of the target's features `[rows, taps * hidden]`, and how to make heads of it."""
         context, _ = self.hidden_norm(self.fc(features))
-        products = project(context, *(self._frozen_kv or self._stacked_kv())).chunk(len(self.layers), dim=-1)
+        products = project(context, *self.context_projection()).chunk(len(self.layers), dim=-1)
         rotation = self.spec.stack.rope.at(positions)
         specs = [attention.head_spec(rotation, queries=False) for attention in self._attentions()]
         return list(zip(products, specs, strict=True))

@@ -6,10 +6,35 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from dflash.checks import is_positive
 from dflash.errors import CheckpointError
 from dflash.ops.rope import Rotation
 
 _KINDS = ("default", "linear", "yarn", "llama3")  # the others change with the length, and cannot be cached
+
+
+def rope_keys(config: dict[str, Any], label: str) -> dict[str, Any]:
+    """`rope_parameters`, `rope_scaling` and `rope_theta` as one object.
+
+    Given several, `transformers` drops some: `rope_scaling` beside `rope_parameters` resets the base to its default.
+    """
+    merged: dict[str, Any] = {}
+    parts = {name: config.get(name) or {} for name in ("rope_parameters", "rope_scaling")}
+    parts["rope_theta"] = {"rope_theta": config["rope_theta"]} if "rope_theta" in config else {}
+    for name, part in parts.items():
+        if not isinstance(part, dict) or any(isinstance(value, dict) for value in part.values()):
+            raise CheckpointError(f"{label}: {name} in config.json must be one set of rope settings, not {part!r}")
+        for spelt, value in part.items():
+            key = "rope_type" if spelt == "type" else spelt
+            if value is None or (name, key, value) == ("rope_parameters", "rope_type", "default"):
+                continue
+            if key in ("rope_theta", "factor") and not is_positive(value):
+                raise CheckpointError(f"{label}: the rope's {key} is {value!r}; it must be a number above 0")
+            if merged.setdefault(key, value) != value:
+                raise CheckpointError(f"{label}: config.json gives {key} as {merged[key]!r} and as {value!r}; keep one")
+    if "rope_theta" not in merged and any("rope_theta" in part for part in parts.values()):
+        raise CheckpointError(f"{label}: rope_theta in config.json is null; it must be a number above 0")
+    return {"rope_type": "default"} | merged
 
 
 class Rope:

@@ -60,7 +60,7 @@ class Source:
         if not self.has(file):
             raise CheckpointError(f"{self.label} has no {file}")
         try:
-            content = json.loads((self.folder / file).read_bytes())
+            content = json.loads((self.folder / file).read_bytes(), object_pairs_hook=_without_conflicts)
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{self.label}: {file} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
@@ -77,5 +77,17 @@ class Source:
             names = sorted(set(shards))
         for name in names:
             if not self.has(name):
-                raise CheckpointError(f"{self.label} has no {name}; weights are read from safetensors only")
+                raise CheckpointError(
+                    f"{self.label} has no {name}; weights are read from safetensors, and never from a pickle"
+                )
         return [self.folder / name for name in names]
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key added by hand often has a twin further down, which would silently win."""
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content and content[key] != value:
+            raise ValueError(f"it gives {key!r} twice, with different values")
+        content[key] = value
+    return content

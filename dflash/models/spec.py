@@ -1,20 +1,34 @@
 """A model's shape, read from its `config.json`. A key that would change the result is honoured or refused."""
 
 import copy
-import math
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import AutoConfig
 
-from dflash.checks import is_integer
+from dflash.checks import is_integer, is_positive
 from dflash.errors import CheckpointError
-from dflash.models.rope import Rope
+from dflash.models.rope import Rope, rope_keys
 
 _FAMILIES = {"qwen3": "Qwen3ForCausalLM", "qwen2": "Qwen2ForCausalLM", "llama": "LlamaForCausalLM"}
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "max_position_embeddings")
+_OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
+_MAX_SIZE = 2**30
+_NOT_PASSED_ON = (
+    "model_type",
+    "auto_map",
+    "rope_scaling",
+    "rope_theta",
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+)
 _SWITCHED_OFF = ("quantization_config", "rope_interleaved", "dual_chunk_attention_config")
+_MEANINGS = {
+    "auto_map": "remote code",
+    "quantization_config": "quantised weights",
+    "speculators_model_type": "the speculators layout",
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +56,7 @@ def target_spec(config: dict[str, Any], label: str) -> ModelSpec:
     family, architectures = config.get("model_type"), config.get("architectures")
     if "dflash" in str(architectures).lower():
         raise CheckpointError(f"{label} is a drafter; pass it as draft, and its target as model")
+    refuse_keys(config, ("auto_map",), label)
     if not isinstance(family, str) or family not in _FAMILIES or architectures not in (None, [_FAMILIES[family]]):
         raise CheckpointError(
             f"{label} has model_type {family!r} and architectures {architectures!r}; "
@@ -69,6 +84,7 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
             f"{label}: num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads}), "
             f"and head_dim ({head_dim}) must be even"
         )
+    positions = whole_number(parsed.max_position_embeddings, "max_position_embeddings", label, low=2)
     rope = Rope.from_config(parsed, head_dim, label)
     attention_bias = family != "qwen2" and bool(parsed.attention_bias)
     return ModelSpec(
@@ -81,7 +97,7 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
         head_dim=head_dim,
         eps=positive_number(parsed.rms_norm_eps, "rms_norm_eps", label),
         rope=rope,
-        max_positions=max(parsed.max_position_embeddings, rope.stretched_to),
+        max_positions=max(positions, rope.stretched_to),
         qk_norm=family == "qwen3",
         qkv_bias=family == "qwen2" or attention_bias,
         out_bias=attention_bias,
@@ -92,7 +108,8 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
 
 def _parse(config: dict[str, Any], family: str, label: str) -> Any:
     """`transformers` fills in the family's defaults and brings the old and new rope keys to one form."""
-    keys = {key: value for key, value in copy.deepcopy(config).items() if key not in ("model_type", "auto_map")}
+    keys = {key: value for key, value in copy.deepcopy(config).items() if key not in _NOT_PASSED_ON}
+    keys["rope_parameters"] = rope_keys(config, label)
     try:
         return AutoConfig.for_model(family, **keys)
     except Exception as error:  # its validators raise many kinds
@@ -102,18 +119,18 @@ def _parse(config: dict[str, Any], family: str, label: str) -> Any:
 def refuse_keys(config: dict[str, Any], keys: tuple[str, ...], label: str) -> None:
     for key in keys:
         if config.get(key):
-            raise CheckpointError(f"{label}: {key} is set in config.json, and is not supported")
+            what = f"{_MEANINGS[key]} ({key})" if key in _MEANINGS else key
+            raise CheckpointError(f"{label}: config.json asks for {what}, which this engine does not support")
 
 
-def whole_number(value: Any, key: str, label: str, low: int, high: float = math.inf) -> int:
+def whole_number(value: Any, key: str, label: str, low: int, high: int = _MAX_SIZE) -> int:
     if not is_integer(value) or not low <= value <= high:
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         found = "is missing" if value is None else f"is {value!r}"
-        raise CheckpointError(f"{label}: {key} in config.json {found}; it must be a whole number {bounds}")
+        raise CheckpointError(f"{label}: {key} in config.json {found}; it must be a whole number from {low} to {high}")
     return value
 
 
 def positive_number(value: Any, key: str, label: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+    if not is_positive(value):
         raise CheckpointError(f"{label}: {key} in config.json is {value!r}; it must be a number above 0")
     return float(value)

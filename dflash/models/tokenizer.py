@@ -1,13 +1,15 @@
 """Between text and token ids."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from dflash.checks import is_integer
 from dflash.errors import CheckpointError, OptionError, PromptError
 from dflash.models.source import Source
+from dflash.request import SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -29,6 +31,8 @@ _NOT_FOR_TEMPLATES = (
     "return_tensors",
     "return_dict",
 )
+# A template passes over what it does not know, so these would be ignored.
+_SAMPLING = ("sampling_params", "max_new_tokens", *(option.name for option in fields(SamplingParams)))
 
 
 class Tokenizer:
@@ -40,14 +44,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer":
-        backend = None
-        if any(source.has(file) for file in _VOCABULARIES):
-            for file in _COMPANIONS:
-                source.has(file)  # fetches it
-            try:
-                backend = AutoTokenizer.from_pretrained(source.folder, trust_remote_code=False, local_files_only=True)
-            except Exception as error:  # the readers behind it raise many kinds
-                raise CheckpointError(f"{source.label}: its tokenizer does not load: {error}") from None
+        backend = _load_backend(source) if any(source.has(file) for file in _VOCABULARIES) else None
         ids = [] if backend is None or backend.eos_token_id is None else [backend.eos_token_id]
         for file in filter(source.has, ("config.json", "generation_config.json")):
             value = source.json(file).get("eos_token_id")
@@ -72,9 +69,10 @@ class Tokenizer:
         self._require_backend()
         if not (self.backend.chat_template or template_kwargs.get("chat_template")):
             raise PromptError("the target has no chat template; give it raw text (generate, or --raw)")
-        for key in _NOT_FOR_TEMPLATES:
-            if key in template_kwargs:
-                raise OptionError(f"{key} is not an argument for the chat template")
+        for key in template_kwargs:
+            if key in _NOT_FOR_TEMPLATES + _SAMPLING:
+                hint = "; pass a SamplingParams as params" * (key in _SAMPLING)
+                raise OptionError(f"{key} is not an argument for the chat template{hint}")
         template_kwargs.setdefault("add_generation_prompt", not template_kwargs.get("continue_final_message"))
         try:
             return self.backend.apply_chat_template([dict(m) for m in conversation], tokenize=False, **template_kwargs)
@@ -89,6 +87,25 @@ class Tokenizer:
     def _require_backend(self) -> None:
         if self.backend is None:
             raise PromptError("the target has no tokenizer, so a prompt must be a list of token ids")
+
+
+def _load_backend(source: Source) -> Any:
+    present = list(filter(source.has, _COMPANIONS))  # fetches them
+    if "tokenizer_config.json" in present and source.json("tokenizer_config.json").get("auto_map"):
+        raise CheckpointError(
+            f"{source.label}: tokenizer_config.json asks for remote code (auto_map), which never runs"
+        )
+    keys = source.json("config.json")
+    try:
+        # The family and the name choose the tokenizer's class.
+        config = AutoConfig.for_model(
+            keys["model_type"], name_or_path=source.name, tokenizer_class=keys.get("tokenizer_class")
+        )
+        return AutoTokenizer.from_pretrained(
+            source.folder, config=config, trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # the readers behind it raise many kinds
+        raise CheckpointError(f"{source.label}: its tokenizer does not load: {' '.join(str(error).split())}") from None
 
 
 def _check_conversation(conversation: Any) -> None:
