@@ -1,8 +1,9 @@
 """The engine's options, frozen and validated."""
 
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,9 +27,11 @@ class KvCacheConfig:
     prefix_caching: bool | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.pool_ratio, Set):
+            raise OptionError("pool_ratio must be a list in the order of the pools; a set has no order")
         checks.store(
             self,
-            max_bytes=checks.optional_integer("max_bytes", self.max_bytes, 1),
+            max_bytes=checks.optional_integer("max_bytes", self.max_bytes, 1, 2**62),
             page_size=checks.optional_integer("page_size", self.page_size, 1, 65536),
             kernel_page_size=checks.optional_integer("kernel_page_size", self.kernel_page_size, 1, 65536),
             avg_seq_len=checks.optional_integer("avg_seq_len", self.avg_seq_len, 1),
@@ -43,7 +46,8 @@ class KvCacheConfig:
     @property
     def page_sizes(self) -> tuple[int, int]:
         """The page size and the kernel page size, with their defaults."""
-        page = self.page_size or max(16, self.kernel_page_size or 0)
+        unit = self.kernel_page_size or 1
+        page = self.page_size or unit * math.ceil(16 / unit)
         return page, self.kernel_page_size or page
 
 

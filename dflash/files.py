@@ -2,6 +2,9 @@
 
 import os
 import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dflash.errors import OptionError
@@ -9,30 +12,44 @@ from dflash.errors import OptionError
 
 def check_writable(path: Path) -> None:
     """Refuses a bad destination before the work that would go there is done."""
-    try:
+    with _explained(path):
         if path.is_dir():
-            raise OptionError(f"{path} is a folder; name a file")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if not _is_special(path) and not (folder.is_dir() and os.access(folder, os.W_OK)):
-            raise OptionError(f"{path} cannot be written: {folder} is not a writable folder")
-    except OSError as error:
-        raise OptionError(f"{path} cannot be written: {error.strerror}") from None
+            raise OSError("it is a folder; name a file")
+        if not _is_special(path):
+            folder = next(parent for parent in _real(path).parents if parent.exists())
+            if not (folder.is_dir() and os.access(folder, os.W_OK)):
+                raise OSError(f"{folder} is not a writable folder")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    try:
+    with _explained(path):
         if _is_special(path):
-            path.write_bytes(data)
+            with path.open("ab") as stream:
+                stream.write(data)
         else:
-            _replace(path.resolve(), data)
-    except OSError as error:
-        raise OptionError(f"{path} cannot be written: {error.strerror}") from None
+            _replace(_real(path), data)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise OptionError(f"{path} cannot be written: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _real(path: Path) -> Path:
+    """Where its links lead."""
+    with suppress(FileNotFoundError):
+        path.stat()  # raises on a loop of links, and below a file
+    return path.resolve()
 
 
 def _is_special(path: Path) -> bool:
-    """A device or a pipe must be written to, never replaced."""
-    return path.exists() and not path.is_file()
+    """A device, a pipe or an open stream must be written to, never replaced."""
+    is_stream = str(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/"))
+    return path.exists() and (is_stream or not path.is_file())
 
 
 def _replace(path: Path, data: bytes) -> None:
@@ -40,6 +57,8 @@ def _replace(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("wb") as file:
+            with suppress(OSError):  # there may be no old file, or a file system without modes
+                shutil.copymode(path, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -46,8 +46,9 @@ class SamplingParams:
             ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
         )
         for name in ("logprobs", "repetition_penalty", "presence_penalty", "frequency_penalty"):
-            if getattr(self, name) != getattr(SamplingParams, name):
-                raise OptionError(f"{name} is not supported")
+            value, off = getattr(self, name), getattr(SamplingParams, name)
+            if value is not off and not (checks.is_finite(value) and value == off):
+                raise OptionError(f"{name} is not supported; leave it at {off}")
 
 
 @dataclass(frozen=True)
