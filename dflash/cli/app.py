@@ -1,17 +1,20 @@
 """The `dflash` command. Exit codes: 0 fine, 1 a check failed, 2 bad input."""
 
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from dflash import __version__
 from dflash.cli import commands
 from dflash.errors import DFlashError
+
+_CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _module in pkgutil.iter_modules(commands.__path__):
@@ -35,7 +38,30 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a model can write characters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="dflash")
+        try:
+            app(arguments, prog_name="dflash")
+        finally:
+            _flush_stdout()
+    except SystemExit as stop:
+        if isinstance(stop.__context__, BrokenPipeError):  # typer gives it the code of a failed check
+            sys.exit(_CLOSED_PIPE)
+        raise
+    except BrokenPipeError:
+        sys.exit(_CLOSED_PIPE)
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
     except DFlashError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        _fail(error)
+
+
+def _flush_stdout() -> None:
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        raise
+
+
+def _fail(message: object) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(2)

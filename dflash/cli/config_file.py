@@ -28,6 +28,8 @@ def read_config(path: Path, flags: Sequence[Flag]) -> dict[str, Any]:
             raise OptionError(f"{where}: {key} is given twice")
         seen.add(key)
         flag = known[key]
+        if _is_null(node) and not node.value:  # a template's unset variable must not switch a setting off
+            raise OptionError(f"{where}: {key} has no value; give one, write null, or remove the line")
         if not _is_null(node):
             values[key] = flag.parse(_texts(node, flag, where), f"{where}: {key}", path.parent)
         elif flag.none_help:
@@ -43,13 +45,18 @@ def _document(path: Path) -> yaml.Node | None:
         raise OptionError(f"the config file {path} cannot be read: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise OptionError(f"the config file {path} is larger than {MAX_BYTES:,} bytes")
+    if not content.strip():
+        raise OptionError(f"the config file {path} is empty")
     try:
         return yaml.compose(content, yaml.SafeLoader)
     except yaml.reader.ReaderError as error:
         raise OptionError(f"{path} must be UTF-8 or UTF-16 text: {error.reason} at byte {error.position}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise OptionError(f"{path}{line}: this is not valid YAML: {error.problem}") from None
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        if "\u00a0".encode() in content:
+            cause += "; the file holds a no-break space, which YAML does not take for a space"
+        raise OptionError(f"{path}{line}: this is not valid YAML: {cause}") from None
     except RecursionError:
         raise OptionError(f"{path} is nested too deeply") from None
 
@@ -72,6 +79,6 @@ def _is_null(node: yaml.Node) -> bool:
 
 def _texts(node: yaml.Node, flag: Flag, where: str) -> list[str]:
     nodes = node.value if flag.many and isinstance(node, yaml.SequenceNode) else [node]
-    if not all(isinstance(item, yaml.ScalarNode) for item in nodes):
+    if not all(isinstance(item, yaml.ScalarNode) and not _is_null(item) for item in nodes):
         raise OptionError(f"{where}: {flag.key} must be {flag.kind.expects}{', or a list of such' * flag.many}")
     return [item.value for item in nodes]

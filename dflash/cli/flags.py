@@ -32,8 +32,10 @@ def _path(text: str, folder: Path | None) -> Path:
 
 
 def _name_or_path(text: str, folder: Path | None) -> str:
+    """In a config file, text that exists in the working folder is a path too: as a name it would be opened there."""
     beside = _path(text, folder)
-    return os.path.abspath(beside) if folder and (text.startswith(".") or os.path.exists(beside)) else text
+    is_path = text.startswith(".") or os.path.exists(beside) or os.path.exists(text)
+    return os.path.abspath(beside) if folder and is_path else text
 
 
 TEXT = Kind("TEXT", "text", lambda text, _: text)

@@ -46,7 +46,8 @@ def generate(given: Given) -> None:
 
 def _figures(completion: Completion, seconds: float) -> str:
     """The speed is that of decoding: the first token, which prefill makes, starts the clock."""
-    parts = [f"{len(completion.token_ids)} tokens ({completion.finish_reason})"]
+    count = len(completion.token_ids)
+    parts = [f"{count} token{'s' * (count != 1)} ({completion.finish_reason})"]
     if completion.acceptance_length is not None:
         parts.append(f"acceptance length {completion.acceptance_length:.2f}")
         parts.append(f"{sum(completion.emitted) / seconds:.1f} tokens/s")
