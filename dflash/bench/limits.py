@@ -44,8 +44,11 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def step_weights(pair: Pair) -> list[Tensor]:
-    """The matrices that a step reads: the target's layers, the drafter, and the output head once for each."""
-    weights: list[Tensor] = []
+    """The matrices that a step reads: the target's layers, the drafter, and the output head once for each.
+
+    The drafter's K and V weights count twice, for its block and for the new context.
+    """
+    weights = [pair.drafter.context_projection()[0]] if pair.drafter else []
     for model in filter(None, (pair.drafter, pair.target.layers)):
         weights += [module.weight for module in model.modules() if isinstance(module, Linear)]
         weights.append(pair.target.head_weight)

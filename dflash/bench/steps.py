@@ -48,8 +48,19 @@ def time_steps(
     batches = [checks.integer("batch", batch, 1, MAX_BATCH) for batch in batches]
     contexts = [checks.integer("context", context, 1) for context in contexts]
     steps = checks.integer("steps", steps, 1)
+    if not batches or not contexts:
+        raise OptionError("there must be at least one batch and one context")
     dtype, device = placement(options)
-    spec = shape_spec(shape, options.draft is not None) if shape else PairSpec.read(options.model, options.draft)
+    spec = (
+        PairSpec.read(options.model, options.draft) if shape is None else shape_spec(shape, options.draft is not None)
+    )
+    block = (options.block_size or spec.draft.block_size) if spec.draft else 1
+    needed = max(contexts) + _room(options, max(batches), max(contexts), steps, block)
+    if options.max_seq_len is None and needed > spec.target.max_positions:
+        raise OptionError(
+            f"a context of {max(contexts)} and {steps} steps need {needed} positions, "
+            f"and the target has {spec.target.max_positions}"
+        )
     with torch.cuda.device(device if device.type == "cuda" else -1):
         bandwidth = read_bandwidth(device)
         pair = spec.build(dtype, device)
@@ -58,12 +69,16 @@ def time_steps(
                 yield _time(pair, options, batch, context, steps, params or SamplingParams(), bandwidth)
 
 
+def _room(options: EngineOptions, batch: int, context: int, steps: int, block: int) -> int:
+    """The first requests decode while the last are prefilled, and none may end before the timing does."""
+    return (batch * context // options.max_prefill_tokens + _SETTLING_STEPS + steps + 4) * block
+
+
 def _time(
     pair: Pair, options: EngineOptions, batch: int, context: int, steps: int, params: SamplingParams, bandwidth: float
 ) -> StepTiming:
     block = (options.block_size or pair.drafter.spec.block_size) if pair.drafter else 1
-    # The first requests decode while the last are prefilled, and none may end before the timing does.
-    room = (batch * context // options.max_prefill_tokens + _SETTLING_STEPS + steps + 4) * block
+    room = _room(options, batch, context, steps, block)
     sized = replace(options, max_batch=batch, max_seq_len=options.max_seq_len or context + room)
     on_gpu = pair.device.type == "cuda"
     with Engine.from_options(sized, pair) as engine:

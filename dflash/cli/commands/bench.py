@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from importlib.metadata import version
+from typing import TYPE_CHECKING
 
 from dflash import __version__
 from dflash.cli.command import Command, Given
@@ -10,6 +11,9 @@ from dflash.cli.flags import INTEGER, PATH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
 from dflash.errors import OptionError
 from dflash.files import check_writable, write_atomically
+
+if TYPE_CHECKING:
+    from dflash.bench.steps import StepTiming
 
 _FLAGS = (
     Flag("shape", TEXT, "Random weights of a published size, in place of --model and --draft: qwen3-4b or qwen3-8b."),
@@ -36,19 +40,25 @@ def bench(given: Given) -> None:
     sizes = given.get("batch", [1]), given.get("context", [512]), given.get("steps", 50)
     subject = f"{shape} shape, random weights" if shape else options.model
     results: list[dict[str, object]] = []
-    for t in time_steps(options, shape, *sizes, params):
-        if not results:
-            print(f"{subject}; {t.device}; {t.dtype}; {t.rows} rows a request; reads {t.bandwidth_gb_s:,.0f} GB/s")
-            print("  ".join(_HEADINGS))
-        figures = t.step_ms, t.floor_ms, t.step_ms / t.floor_ms, t.products_ms, t.step_ms / t.products_ms
-        overhead = "-" if t.overhead_bytes is None else f"{t.overhead_bytes / 1e9:.2f}"
-        cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead
-        print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, _HEADINGS, strict=True)), flush=True)
-        results.append(asdict(t))
-    if "json" in given:
-        versions = {"dflash-engine": __version__, "torch": version("torch")}
-        report = {"subject": subject, "versions": versions, "results": results}
-        write_atomically(given["json"], json.dumps(report, indent=2) + "\n")
+    try:
+        for timing in time_steps(options, shape, *sizes, params):
+            results.append(asdict(timing))
+            _print_row(timing, subject if len(results) == 1 else None)
+    finally:  # a batch that does not fit must not cost the figures before it
+        if results and "json" in given:
+            versions = {"dflash-engine": __version__, "torch": version("torch")}
+            report = {"format_version": 1, "subject": subject, "versions": versions, "results": results}
+            write_atomically(given["json"], json.dumps(report, indent=2) + "\n")
+
+
+def _print_row(t: "StepTiming", title: str | None) -> None:
+    if title:
+        print(f"{title}; {t.device}; {t.dtype}; {t.rows} rows a request; reads {t.bandwidth_gb_s:,.0f} GB/s")
+        print("  ".join(_HEADINGS))
+    figures = t.step_ms, t.floor_ms, t.step_ms / t.floor_ms, t.products_ms, t.step_ms / t.products_ms
+    overhead = "-" if t.overhead_bytes is None else f"{t.overhead_bytes / 1e9:.2f}"
+    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead
+    print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, _HEADINGS, strict=True)), flush=True)
 
 
 COMMAND = Command(bench, _FLAGS)

@@ -1,0 +1,123 @@
+"""`dflash bench`: its arithmetic and its output. No test here depends on how fast the machine is."""
+
+import json
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dflash import Engine
+from dflash.bench import limits, shapes, steps
+from dflash.models.drafter import Drafter
+from dflash.models.pair import Pair
+from dflash.models.target import Target
+from dflash.models.tokenizer import Tokenizer
+
+# The tiny pair, in float32. A target layer: q 64, k 32 and v 32 from 32; o 32 from 64; three of 48 by 32.
+TARGET_BYTES = 4 * (3 * (128 * 32 + 32 * 64 + 3 * 48 * 32) + 6 * 32)
+# A draft layer: q 32, k 16 and v 16 from 32; o 32 from 32; three of 40 by 32. Then k and v again, `fc` and the head.
+DRAFT_BYTES = 4 * (2 * (64 * 32 + 32 * 32 + 3 * 40 * 32 + 32 * 32) + 32 * 64 + 6 * 32)
+TARGET_KV, DRAFT_KV = 4 * 3 * 2 * 32, 4 * 2 * 2 * 16
+
+
+@pytest.fixture
+def bench(cli, pair, monkeypatch, tmp_path):
+    """On a machine that reads 1 MB a second. Returns the exit code, stdout, stderr and the file's results."""
+    monkeypatch.setattr(steps, "read_bandwidth", lambda device: 1e6)
+    file = tmp_path / "bench.json"
+
+    def run(*flags, models=pair.flags):
+        outcome = cli("bench", *models, "--context", 10, "--steps", 3, "--json", file, *flags)
+        return *outcome, json.loads(file.read_text())["results"] if file.exists() else None
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "target_size", "draft_size"),
+    [("qwen3-4b", 9.95, 4_022_468_096, 537_427_200), ("qwen3-8b", 18.56, 8_190_735_360, 1_048_626_432)],
+)
+def test_published_shapes(name, gigabytes, target_size, draft_size):
+    spec = shapes.shape_spec(name)
+    with torch.device("meta"):
+        pair = Pair(Target(spec.target).bfloat16(), Drafter(spec.draft).bfloat16(), Tokenizer())
+    assert sum(weight.numel() for weight in pair.target.parameters()) == target_size
+    assert sum(weight.numel() for weight in pair.drafter.parameters()) == draft_size
+    assert round(sum(weight.nbytes for weight in limits.step_weights(pair)) / 1e9, 2) == gigabytes
+    assert limits.kv_bytes_per_token(pair) == (144 + 20) * 1024
+
+
+def test_the_floor_and_the_table(bench):
+    code, out, err, results = bench("--batch", "1,3", "--context", 40)
+    assert (code, err) == (0, "")
+    assert [(r["batch"], r["context"], r["rows"]) for r in results] == [(1, 10, 4), (3, 10, 4), (1, 40, 4), (3, 40, 4)]
+    for r, line in zip(results, out.splitlines()[2:], strict=True):
+        floor = (TARGET_BYTES + DRAFT_BYTES + r["batch"] * r["context"] * (TARGET_KV + DRAFT_KV)) / 1e3
+        assert r["floor_ms"] == pytest.approx(floor)
+        assert line.split()[2:5] == [f"{figure:.2f}" for figure in (r["step_ms"], floor, r["step_ms"] / floor)]
+
+
+def test_the_floor_of_plain_decoding(bench, pair):
+    (result,) = bench("--no-draft", models=["--model", pair.target, "--device", "cpu"])[3]
+    assert (result["rows"], result["floor_ms"]) == (1, pytest.approx((TARGET_BYTES + 10 * TARGET_KV) / 1e3))
+
+
+def test_only_decode_steps_of_the_full_batch_are_timed(bench, monkeypatch):
+    """On this clock a call lasts 1 ms for each request that it gives tokens to."""
+    clock, step = SimpleNamespace(now=0.0), Engine.step
+
+    def timed(engine):
+        pieces = step(engine)
+        clock.now += len(pieces) / 1e3
+        return pieces
+
+    monkeypatch.setattr(Engine, "step", timed)
+    monkeypatch.setattr(steps, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    (result,) = bench("--batch", 5, "--max-prefill-tokens", 4)[3]
+    assert (result["step_ms"], result["step_ms_p90"]) == pytest.approx((5, 5))
+
+
+def test_bandwidth_is_bytes_over_seconds(monkeypatch):
+    monkeypatch.setitem(limits._PROBE_BYTES, "cpu", 4000)
+    monkeypatch.setattr(limits, "time", SimpleNamespace(perf_counter=count(step=0.5).__next__))
+    assert limits.read_bandwidth(torch.device("cpu")) == 8000
+
+
+def test_a_shape_has_random_weights(bench, monkeypatch):
+    narrow = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 8, "head_dim": 2}
+    monkeypatch.setitem(shapes._WIDTHS, "narrow", narrow)
+    code, out, _, (result,) = bench("--shape", "narrow", "--steps", 1, models=["--device", "cpu"])
+    assert (code, result["rows"]) == (0, 16)
+    assert out.startswith("narrow shape, random weights")
+    assert "tokens/s" not in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--shape", "qwen3-4b"], "--model and --draft cannot go with it"),
+        (["--batch", "1,0"], "batch must be"),
+        (["--steps", "0"], "steps must be"),
+        (["--context", "250"], "a context of 250 and 3 steps need 294 positions, and the target has 256"),
+        (["--max-seq-len", "12"], "max_seq_len"),
+        (["--json", "."], "is a folder"),
+    ],
+)
+def test_bad_input_is_refused_before_any_timing(bench, flags, words):
+    code, out, err, results = bench(*flags)
+    assert (code, out, results) == (2, "", None)
+    assert words in err
+
+
+def test_an_unknown_shape_and_no_batches(bench, tmp_path):
+    for shape in ("qwen3-5b", ""):
+        assert "shape must be one of qwen3-4b, qwen3-8b" in bench("--shape", shape, models=[])[2]
+    (tmp_path / "c.yaml").write_text("batch: []")
+    assert "at least one batch" in bench("--config", tmp_path / "c.yaml")[2]
+
+
+def test_the_figures_so_far_survive_a_later_failure(bench):
+    code, _, err, results = bench("--batch", "1,8", "--max-bytes", 100_000)
+    assert (code, [result["batch"] for result in results]) == (2, [1])
+    assert "max_bytes" in err

@@ -1,0 +1,60 @@
+"""The scripts beside the package, on the tiny pair."""
+
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.peer import PEER
+from tests.support.reference_drafter import reference_trace
+from tests.support.tiny import random_prompts
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+
+@pytest.fixture(scope="module")
+def rows(pair):
+    traces = [(prompt, *reference_trace(pair, prompt, 20)) for prompt in random_prompts([9, 17])]
+    return [{"prompt_ids": p, "max_tokens": 20, "token_ids": t, "emitted": e} for p, t, e in traces]
+
+
+@pytest.fixture
+def check(pair, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    main = runpy.run_path(SCRIPTS / "check_expected.py")["main"]
+
+    def run(rows, *flags):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return main([str(tmp_path / "rows.jsonl"), *pair.flags, "--max-batch", "1,2", *flags]), *capsys.readouterr()
+
+    return run
+
+
+def test_float32_must_match_exactly(check, rows):
+    code, out, _ = check(rows)
+    assert (code, out.count("token_ids 2/2, emitted 2/2")) == (0, 2)
+    code, out, _ = check([rows[0], rows[1] | {"emitted": sorted(rows[1]["emitted"])}])
+    assert (code, out.count("token_ids 2/2, emitted 1/2"), out.count("+0.0%")) == (1, 2, 2)
+
+
+def test_other_types_must_be_near_in_acceptance(check, rows):
+    assert check([row | {"token_ids": []} for row in rows], "--dtype", "float16")[0] == 0
+    assert check([row | {"emitted": [4]} for row in rows], "--dtype", "float16")[0] == 1
+
+
+@pytest.mark.parametrize(("bad", "words"), [([], "no verify step"), ([{"prompt_ids": [1]}], "line 1: max_tokens")])
+def test_a_bad_record_never_passes(check, bad, words):
+    code, _, err = check(bad)
+    assert (code, words in err) == (2, True)
+
+
+@pytest.mark.peer
+def test_time_peer(pair, tmp_path):
+    flags = [*pair.flags, "--context", "20", "--steps", "3", "--json", tmp_path / "peer.json"]
+    subprocess.run([sys.executable, SCRIPTS / "time_peer.py", PEER, *flags], check=True, timeout=200)
+    result = json.loads((tmp_path / "peer.json").read_text())
+    assert [result[key] for key in ("version", "dtype", "rows", "context", "steps")] == ["0.1.0", "bfloat16", 4, 20, 3]
+    assert 0 < result["step_ms"] <= result["step_ms_p90"]
