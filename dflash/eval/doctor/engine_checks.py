@@ -1,0 +1,93 @@
+"""Whether the engine computes what the models define."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+
+from dflash.engine.engine import Engine
+from dflash.eval.doctor.evidence import Evidence
+from dflash.eval.doctor.findings import Finding
+from dflash.eval.doctor.replay import Case
+from dflash.eval.text import listed, printable
+from dflash.request import SamplingParams
+
+PROBE_TOKENS = 48
+
+_PROBES = {
+    "alone": "one request in a fresh slot",
+    "slot reuse": "one request in a slot that another has left",
+    "padding": "three requests padded to four rows",
+}
+_SUSPECTS = {
+    "slot reuse": "A slot keeps state from its last request. Until that is fixed, open an Engine for each batch.",
+    "padding": "Batching or padding disturbs real requests. Until that is fixed, use --max-batch 1.",
+}
+
+
+def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[str, Evidence]:
+    """Short greedy runs that each add one hazard, whatever the user's batch and prompts happen to exercise.
+
+    They run on engines of their own, which share the weights, since only a new engine has slots that nobody has used.
+    """
+    chosen = list(islice(cycle(sorted(cases, key=lambda case: len(case.prompt))), 3))
+    params = SamplingParams(max_tokens=min(max(max_tokens, 2 * engine.block_size), PROBE_TOKENS), ignore_eos=True)
+    longest = min(max(len(case.prompt) for case in chosen) + params.max_tokens, engine.max_seq_len)
+    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=None)
+    options = replace(engine.options, max_batch=4, max_seq_len=longest, kv_cache=cache)
+
+    def probe(fresh: Engine, batch: Sequence[Case]) -> Evidence:
+        evidence = Evidence(engine.pair, engine.block_size)
+        for number, out in enumerate(fresh.generate([case.prompt for case in batch], params)):
+            evidence.add(Case(f"row {number}", out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
+        return evidence
+
+    with Engine.from_options(options, engine.pair) as fresh:
+        probes = {"alone": probe(fresh, chosen[1:2]), "slot reuse": probe(fresh, chosen[:1])}
+    with Engine.from_options(options, engine.pair) as fresh:
+        return probes | {"padding": probe(fresh, chosen)}
+
+
+def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
+    yield _text([main, *probes.values()])
+    requests = f"; in {listed(main.steps.requests)}" * bool(main.steps.found)
+    yield _compared("rescoring", _figures(main) + requests, main, _wrong_layers(main))
+    for name, probe in probes.items():
+        suspect = "" if probes["alone"].diverges else _SUSPECTS.get(name, "")
+        yield _compared(name, f"{_PROBES[name]}: {_figures(probe)}", probe, suspect)
+
+
+def _compared(name: str, figures: str, evidence: Evidence, advice: str) -> Finding:
+    return Finding(name, figures, "engine", advice) if evidence.diverges else Finding(name, figures)
+
+
+def _figures(evidence: Evidence) -> str:
+    trial, steps = evidence.rescored, max(evidence.rescored.steps, 1)
+    return (
+        f"{trial.before / steps:.2f} live, {trial.after / steps:.2f} without a cache; "
+        f"{trial.unequal} of {trial.steps} steps differ, {evidence.steps.count} by more than rounding"
+    )
+
+
+def _wrong_layers(main: Evidence) -> str:
+    """The advice, if other taps predict the live steps far better than the configured ones."""
+    misses = {taps: trial.unequal / trial.steps for taps, trial in main.as_if.items() if trial.steps}
+    taps = min(misses, key=misses.__getitem__, default=None)
+    if taps is None or 3 * misses[taps] >= main.rescored.unequal / main.rescored.steps:
+        return ""
+    return (
+        f"The engine drafts as if its taps were {list(taps)}, while the drafter asks for {list(main.taps)}: "
+        "it hands over the wrong layers. Leave target_layer_ids as it is."
+    )
+
+
+def _text(all_evidence: list[Evidence]) -> Finding:
+    tokens = sum(evidence.tokens.total for evidence in all_evidence)
+    margin, name, at = max(evidence.widest for evidence in all_evidence)
+    widest = f"the widest logit margin is {margin:.3g}, at token {at} of {printable(name, 60)}"
+    if any(evidence.tokens.conclusive for evidence in all_evidence):
+        wrong = sum(evidence.tokens.count for evidence in all_evidence)
+        found = f"{wrong} of {tokens} greedy tokens are not the target's own; {widest}"
+        return Finding("text", found, "engine", "The answers are corrupted: do not use them.")
+    return Finding(
+        "text", f"{tokens} greedy tokens are the target's own" + f", up to rounding; {widest}" * (margin > 0)
+    )

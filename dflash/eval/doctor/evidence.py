@@ -1,0 +1,146 @@
+"""Tallies of replayed steps: against the live run, and against other taps or a shorter context."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from dflash.eval.doctor.replay import Case, Replay, Taps
+from dflash.models.pair import Pair
+
+SIGNIFICANT = 3.5  # standard errors: one chance in 4,000 for each of the dozen or so trials
+WORTHWHILE = 0.02  # a smaller change of acceptance is not reported, however sure it is
+TRIAL_STEPS = 1024  # the most steps on which another set of taps, or a shorter context, is tried
+WINDOW = 256  # the shorter context
+
+
+@dataclass
+class Trial:
+    """The same steps under two conditions."""
+
+    steps: int = 0
+    before: int = 0
+    after: int = 0
+    unequal: int = 0
+    # An answer that loops repeats its steps, so those of a request with the same anchor token count as one draw.
+    _draws: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+    def add(self, replay: Replay, steps: Sequence[int], before: Sequence[int], after: Sequence[int]) -> None:
+        case = replay.case
+        for step, new in zip(steps, after, strict=True):
+            self.steps += 1
+            self.before += before[step]
+            self.after += new
+            self.unequal += new != before[step]
+            self._draws[case.id, case.answer[replay.anchors[step] - len(case.prompt)]] += new - before[step]
+
+    @property
+    def change(self) -> float:
+        return self.after / self.before - 1 if self.steps else 0.0
+
+    @property
+    def z(self) -> float:
+        """The gain in standard errors, were each draw as likely to go one way as the other."""
+        return (self.after - self.before) / (math.hypot(*self._draws.values()) or 1)
+
+    @property
+    def gains(self) -> bool:
+        return self.change >= WORTHWHILE and self.z >= SIGNIFICANT
+
+    def __str__(self) -> str:
+        lengths = f"{self.before / self.steps:.2f} to {self.after / self.steps:.2f}"
+        return f"{lengths} ({self.change:+.1%} over {self.steps} steps)"
+
+
+@dataclass
+class Contradictions:
+    """Steps or tokens that the replay rules out by more than rounding."""
+
+    exact: bool  # in float32 one is proof; in 16 bits, rounding has rare outliers
+    total: int = 0
+    found: dict[str, int] = field(default_factory=dict)  # by request
+    _dense: bool = False
+
+    def add(self, name: str, flags: Sequence[bool]) -> None:
+        self.total += len(flags)
+        if any(flags):
+            self.found[name] = sum(flags)
+            self._dense |= sum(flags) >= max(3, 0.1 * len(flags))
+
+    @property
+    def count(self) -> int:
+        return sum(self.found.values())
+
+    @property
+    def conclusive(self) -> bool:
+        return self._dense or self.count >= (1 if self.exact else max(3, 0.01 * self.total))
+
+    @property
+    def requests(self) -> list[str]:
+        return sorted(self.found, key=lambda name: -self.found[name])
+
+
+class Evidence:
+    """All that the replays of some requests show. One replay is in memory at a time."""
+
+    def __init__(self, pair: Pair, block_size: int, steps: int = 0) -> None:
+        """`steps` is the total of the requests to come. Without it, no other taps or contexts are tried."""
+        assert pair.drafter
+        self.pair, self.block_size, self.taps = pair, block_size, pair.drafter.spec.taps
+        self.rescored = Trial()  # from live to replayed
+        self.steps, self.tokens = (Contradictions(pair.dtype == torch.float32) for _ in range(2))
+        self.widest: tuple[float, str, int] = (0.0, "", 0)  # the text's largest margin, its request and its position
+        self.nonfinite: set[str] = set()  # of "target" and "drafter"
+        others = _neighbours(self.taps, len(pair.target.layers)) if steps else []
+        self.neighbours = {taps: Trial() for taps in others}  # from the configured taps to these
+        self.as_if = {taps: Trial() for taps in others}  # from live to these
+        self.windowed = Trial()
+        self._stride = math.ceil(steps / TRIAL_STEPS)
+
+    @property
+    def diverges(self) -> bool:
+        """Rounding gains as often as it loses, so a steady loss is a fault even if each margin is small."""
+        return self.steps.conclusive or self.rescored.gains
+
+    @torch.no_grad()
+    def add(self, case: Case, greedy: bool) -> None:
+        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*self.neighbours))
+        if not replay.hidden.isfinite().all() or not self.pair.target.logits(replay.hidden[-1:]).isfinite().all():
+            self.nonfinite.add("target")
+            return
+        if greedy:
+            margins, beyond = replay.text_margins()
+            self.tokens.add(case.id, beyond)
+            self.widest = max([self.widest, *((margin, case.id, at) for at, margin in enumerate(margins))])
+        steps = range(len(case.emitted))
+        drafted = replay.draft(self.taps, steps)
+        if not drafted.finite:
+            self.nonfinite.add("drafter")
+            return
+        self.steps.add(case.id, drafted.contradicted)
+        self.rescored.add(replay, steps, case.emitted, drafted.counts)
+        if self._stride:
+            self._try_others(replay, steps[:: self._stride], drafted.counts)
+
+    def _try_others(self, replay: Replay, steps: Sequence[int], counts: list[int]) -> None:
+        for taps, trial in self.neighbours.items():
+            # Taps that are clearly worse can only matter as what a faulty engine uses.
+            if trial.z > -SIGNIFICANT or self.steps.found:
+                other = replay.draft(taps, steps).counts
+                trial.add(replay, steps, counts, other)
+                self.as_if[taps].add(replay, steps, replay.case.emitted, other)
+        late = [step for step in steps if replay.anchors[step] >= 2 * WINDOW]
+        self.windowed.add(replay, late, counts, replay.draft(self.taps, late, WINDOW).counts)
+
+
+def _neighbours(taps: Taps, layers: int) -> list[Taps]:
+    """All taps moved by one layer, and each alone. A tap at the edge stays there."""
+    moves = [range(len(taps)), *((index,) for index in range(len(taps)))]
+    moved = (
+        tuple(min(max(tap + by * (index in which), 0), layers - 1) for index, tap in enumerate(taps))
+        for which in moves
+        for by in (-1, 1)
+    )
+    return [other for other in dict.fromkeys(moved) if other != taps]

@@ -1,0 +1,120 @@
+"""The order of the examinations. Each relies on those before it: a workload is judged only on a sound engine."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from dflash.config import EngineOptions
+from dflash.engine.engine import Engine
+from dflash.errors import OptionError
+from dflash.eval.doctor.checkpoint_checks import finite_finding, floor_finding, taps_finding
+from dflash.eval.doctor.engine_checks import engine_findings, run_probes
+from dflash.eval.doctor.evidence import Evidence
+from dflash.eval.doctor.findings import Diagnosis, Finding
+from dflash.eval.doctor.replay import Case
+from dflash.eval.doctor.workload_checks import Experiments, spread
+from dflash.eval.intervals import pooled
+from dflash.eval.measure import _records, evaluate
+from dflash.eval.run import RequestResult, Run
+from dflash.eval.workload import Workload
+from dflash.prompts import PromptRecord
+from dflash.request import SamplingParams
+
+Prompts = Sequence[PromptRecord | str] | str | os.PathLike[str] | None
+
+WORST, OTHERS = 16, 48  # the requests that are replayed
+
+
+def diagnose(
+    engine: Engine,
+    prompts: Prompts = None,
+    params: SamplingParams | None = None,
+    *,
+    thinking: bool | None = None,
+    raw: bool = False,
+    reference: Prompts = None,
+    progress: bool = False,
+) -> Diagnosis:
+    """Evaluates `engine`, which must have `speculation="chain"`, and says what holds its acceptance down.
+
+    `reference` are prompts that the drafter is known to suit; by default, some of the built-in ones.
+    """
+    require_chain(engine.options)
+    records, known = _records(prompts), None if reference is None else _records(reference)
+    run = evaluate(engine, records, params, thinking=thinking, raw=raw, progress=progress)
+    return examine(engine, run, records, params or SamplingParams(), known, progress)
+
+
+def require_chain(options: EngineOptions) -> None:
+    if options.draft is None:
+        raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
+    if options.speculation != "chain":
+        raise OptionError(
+            f"the doctor replays whole blocks, so it needs speculation='chain' (--speculation chain), "
+            f"not {options.speculation!r}"
+        )
+
+
+def examine(
+    engine: Engine,
+    run: Run,
+    records: Sequence[PromptRecord],
+    params: SamplingParams,
+    reference: Sequence[PromptRecord] | None,
+    progress: bool,
+) -> Diagnosis:
+    """`run` is what `engine` made of `records` and `params`."""
+    pair, raw = engine.pair, run.settings["template"] is None
+    workload = Workload(records, params, pair.tokenizer, engine.max_seq_len, run.settings["thinking"], raw)
+    # A later turn that left no room for an answer never reached the models.
+    ran = [request for request in run.requests if request.prompt_tokens < engine.max_seq_len]
+    broken = [request for request in ran if request.finish_reason == "error" or request.nonfinite_drafts]
+    cases = list(_cases(workload, run, {request.id for request in _chosen(ran, broken)}))
+    if not broken and not any(case.emitted for case in cases):
+        raise OptionError("no answer is longer than one token, so nothing was drafted; raise max_tokens")
+
+    evidence = Evidence(pair, engine.block_size, sum(len(case.emitted) for case in cases))
+    with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
+        for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
+            evidence.add(case, _is_argmax(params))
+        findings = [finite_finding(broken, evidence)]
+        if findings[0].cause is None:
+            findings += engine_findings(evidence, run_probes(engine, cases, params.max_tokens))
+            findings.append(taps_finding(evidence))
+    if Diagnosis(findings).passed:
+        findings += _judge_workload(Experiments(engine, run, records, workload, progress), evidence, reference)
+    return Diagnosis(findings, run)
+
+
+def _judge_workload(
+    experiments: Experiments, evidence: Evidence, reference: Sequence[PromptRecord] | None
+) -> list[Finding]:
+    """Acceptance near the floor is the checkpoint's fault only if no experiment lifts it."""
+    findings = list(experiments.findings(evidence, reference))
+    floor = floor_finding(pooled(experiments.run.requests) or 1, experiments.figures)
+    return [floor] if floor.cause == "checkpoint" else [floor, *findings]
+
+
+def _chosen(requests: list[RequestResult], broken: list[RequestResult]) -> list[RequestResult]:
+    ranked = sorted(requests, key=lambda request: request.acceptance_length or float("inf"))
+    return broken[:WORST] + ranked[:WORST] + spread(ranked[WORST:], OTHERS)
+
+
+def _cases(workload: Workload, run: Run, wanted: set[str]) -> Iterator[Case]:
+    """A run does not keep its prompts' tokens, so its conversations are put together again."""
+    by_id = {request.id: request for request in run.requests}
+    for first in workload.first_turns:
+        turns = [first]
+        while following := workload.after(turns[-1], by_id[turns[-1].id].text):
+            turns.append(following)
+        for turn in turns:
+            if turn.id in wanted:
+                yield Case(turn.id, turn.token_ids, by_id[turn.id].token_ids, by_id[turn.id].emitted)
+
+
+def _is_argmax(params: SamplingParams) -> bool:
+    penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
+    return not params.temperature and not any(penalties)

@@ -1,0 +1,183 @@
+"""Whether a sound drafter suits these prompts. Each experiment changes one thing and measures again."""
+
+import math
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
+from statistics import median
+from typing import Any
+
+from dflash.engine.engine import Engine
+from dflash.errors import PromptError
+from dflash.eval.doctor.evidence import WINDOW, Evidence
+from dflash.eval.doctor.findings import Finding
+from dflash.eval.intervals import change_interval, pooled, pooled_interval
+from dflash.eval.measure import evaluate
+from dflash.eval.run import RequestResult, Run
+from dflash.eval.text import listed
+from dflash.eval.workload import Workload
+from dflash.prompts import PromptRecord, load_prompts
+from dflash.request import SamplingParams
+
+PROMPTS, TOKENS = 12, 96  # of one experiment
+NOTABLE = 0.1  # the least relative gap that is reported
+
+Requests = Sequence[RequestResult]
+_TRAIN = "train a drafter on such prompts (dflash train), and check with `dflash eval --speedup` that drafting pays"
+
+
+class Experiments:
+    def __init__(
+        self, engine: Engine, run: Run, records: Sequence[PromptRecord], workload: Workload, progress: bool
+    ) -> None:
+        self.engine, self.run, self.workload, self.progress = engine, run, workload, progress
+        self.records = records
+        self.params = replace(workload.params, max_tokens=min(workload.params.max_tokens, TOKENS))
+        self.figures: dict[str, float] = {}
+        """The acceptance length under each condition that has been tried."""
+
+    def findings(self, evidence: Evidence, reference: Sequence[PromptRecord] | None) -> Iterator[Finding]:
+        yield from self._settings()
+        yield from self._reference(reference)
+        yield from _weak_groups(self.run.requests)
+        if evidence.windowed.steps:
+            found = (
+                f"past {2 * WINDOW} tokens, showing the drafter only the last {WINDOW} or so gives {evidence.windowed}"
+            )
+            advice = f"The context is longer than the drafter can use. Shorten the prompts, or {_TRAIN}."
+            yield _finding("length", found, evidence.windowed.gains, advice)
+
+    def _settings(self) -> Iterator[Finding]:
+        sample = [replace(record, follow_ups=()) for record in spread(self.records, PROMPTS)]
+        if self.workload.raw:
+            advice = "The drafter expects the chat template. Leave out --raw, and call chat in place of generate."
+            yield from self._changed("template", "with the chat template", advice, sample, raw=False)
+        elif (other := self._other_thinking(sample[0])) is not None:
+            mode, flag = ("on", "--thinking") if other else ("off", "--no-thinking")
+            advice = f"The drafter does better with thinking {mode}. Pass {flag}, or use one trained for your mode."
+            yield from self._changed("thinking", f"with thinking {mode}", advice, sample, thinking=other)
+        if bare := [replace(r, messages=r.messages[1:]) for r in sample if r.messages[0]["role"] == "system"]:
+            advice = f"The system message leads to answers that the drafter does not know. Change it, or {_TRAIN}."
+            yield from self._changed("template", "without the system message", advice, bare)
+        if self.params.temperature:
+            advice = "Sampled text is harder to guess. Lower the temperature; published figures are greedy."
+            yield from self._changed("sampling", "when greedy", advice, sample, replace(self.params, temperature=0))
+
+    def _other_thinking(self, record: PromptRecord) -> bool | None:
+        """The mode that changes the prompt, if the template has one."""
+        render, mode = self.engine.pair.tokenizer.render_chat, self.workload.thinking
+        now = render(record.messages) if mode is None else render(record.messages, enable_thinking=mode)
+        others = (other for other in (False, True) if other is not mode)
+        return next((other for other in others if render(record.messages, enable_thinking=other) != now), None)
+
+    def _changed(
+        self,
+        name: str,
+        condition: str,
+        advice: str,
+        records: Sequence[PromptRecord],
+        params: SamplingParams | None = None,
+        **template: Any,
+    ) -> Iterator[Finding]:
+        new = self._measure(condition, records, params, **template)
+        by_id = {request.id: request for request in self.run.requests}
+        base = [self._opening(by_id[request.id]) for request in new]
+        if (before := pooled(base)) and (after := pooled(new)):
+            interval = change_interval(base, new)
+            found = f"{before:.2f} as given, {after:.2f} {condition}, on {len(new)} prompts"
+            found += " (95% interval {:+.0%} to {:+.0%})".format(*interval) if interval else ""
+            yield _finding(name, found, bool(interval and interval[0] > 0) and before < (1 - NOTABLE) * after, advice)
+
+    def _reference(self, reference: Sequence[PromptRecord] | None) -> Iterator[Finding]:
+        """By default, what drafters are most often trained on: short English prompts of maths, code and chat."""
+        if reference is None:
+            reference = [record for record in load_prompts() if record.category in ("maths", "code", "chat")]
+        chosen = [replace(record, follow_ups=()) for record in reference[:PROMPTS]]
+        ids = {str(record.messages): record.id for record in self.records}
+        if all(str(record.messages) in ids for record in chosen):  # the live run has answered them
+            wanted = {ids[str(record.messages)] for record in chosen}
+            theirs: Requests = [self._opening(request) for request in self.run.requests if request.id in wanted]
+        else:
+            theirs = self._measure("on the reference prompts", chosen)
+        ours = [self._opening(request) for request in self.run.requests]
+        if (mine := pooled(ours)) and (usual := pooled(theirs)):
+            lengths = [median(request.prompt_tokens for request in side) for side in (ours, theirs)]
+            traits = ["not English"] * (2 * sum(map(_is_foreign, ours)) > len(ours))
+            traits += [f"long (a median of {lengths[0]:.0f} tokens)"] * (lengths[0] > 4 * lengths[1])
+            why = f"are {' and '.join(traits)}" if traits else "have subjects that the drafter knows less well"
+            found = f"{mine:.2f} on these, {usual:.2f} on {len(theirs)} reference prompts"
+            found += f", each up to {self.params.max_tokens} tokens"
+            found += "" if pooled_interval(ours) and pooled_interval(theirs) else "; too few to judge"
+            yield _finding("prompts", found, _is_lower(ours, theirs), f"These prompts {why}: {_TRAIN}.")
+
+    def _measure(
+        self, condition: str, records: Sequence[PromptRecord], params: SamplingParams | None = None, **template: Any
+    ) -> Requests:
+        """Leaves out what cannot run: a prompt may be too long for this target, and a target may have no template."""
+        params = params or self.params
+        template = {"thinking": self.workload.thinking, "raw": self.workload.raw} | template
+        fitting = []
+        for record in records:
+            try:
+                Workload([record], params, self.engine.pair.tokenizer, self.engine.max_seq_len, **template)
+            except PromptError:
+                continue
+            fitting.append(record)
+        requests = (
+            evaluate(self.engine, fitting, params, progress=self.progress, **template).requests if fitting else []
+        )
+        if acceptance := pooled(requests):
+            self.figures[condition] = acceptance
+        return requests
+
+    def _opening(self, request: RequestResult) -> RequestResult:
+        """As if the answer had had an experiment's token limit. Acceptance tends to rise along an answer."""
+        room = self.params.max_tokens - 1
+        kept = request.emitted[: bisect_left(list(accumulate(request.emitted)), room) + 1]
+        if sum(kept) > room:
+            kept[-1] -= sum(kept) - room
+        return replace(request, emitted=kept)
+
+
+def spread(entries: Sequence[Any], count: int) -> list[Any]:
+    """At most `count`, from all over the list: prompt files are often sorted by subject."""
+    count = min(count, len(entries))
+    return [entries[index * len(entries) // count] for index in range(count)]
+
+
+def _weak_groups(requests: Requests) -> Iterator[Finding]:
+    foreign, english = ([r for r in requests if _is_foreign(r) == wanted] for wanted in (True, False))
+    if (other := pooled(foreign)) and (usual := pooled(english)):
+        found = f"{other:.2f} on {len(foreign)} prompts with letters from outside English, {usual:.2f} on the rest"
+        yield _finding(
+            "language", found, _is_lower(foreign, english), f"The drafter is weak outside English: {_TRAIN}."
+        )
+    groups = defaultdict(list)
+    for request in requests:
+        if request.category and request.emitted:
+            groups[request.category].append(request)
+    largest = sorted(groups, key=lambda name: -len(groups[name]))[:20]
+    weak = [name for name in largest if _is_lower(groups[name], [r for r in requests if r.category != name])]
+    if weak:
+        found = listed([f"{pooled(groups[name]):.2f} on {name}" for name in weak]) + f"; {pooled(requests):.2f} on all"
+        yield _finding("category", found, True, f"The drafter is weak on {listed(weak)}: {_TRAIN}.")
+
+
+def _is_foreign(request: RequestResult) -> bool:
+    letters = "".join(re.findall(r"[^\W\d_]", request.prompt[-2000:] + request.text[:2000]))
+    return sum(not letter.isascii() for letter in letters) > max(1, 0.005 * len(letters))
+
+
+def _is_lower(ours: Requests, theirs: Requests) -> bool:
+    """Whether the gap between two unrelated sets is notable, and wider than their 95% intervals combined."""
+    (mine, own), (usual, other) = ((pooled(side), pooled_interval(side)) for side in (ours, theirs))
+    if not (mine and usual and own and other):
+        return False
+    return usual - mine > max(NOTABLE * usual, math.hypot(own[1] - mine, other[1] - usual))
+
+
+def _finding(name: str, evidence: str, unsuited: bool, advice: str) -> Finding:
+    return Finding(name, evidence, "workload", advice) if unsuited else Finding(name, evidence)
