@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -91,5 +90,7 @@ def measure(given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], b
     if "out" in given:
         save_run(run, given["out"])
     if "report" in given:
-        write_atomically(given["report"], import_module("dflash.eval.report").render_report(run))
+        from dflash.eval.report import render_report
+
+        write_atomically(given["report"], render_report(run))
     return run

@@ -35,8 +35,8 @@ class CollapseTest:
 
     def _excusable_cost(self, base: RequestResult, new: RequestResult) -> float:
         """What another answer may cost with no fault. The baseline's may have been an easy one, or a loop."""
-        repetition = max(1, _fresh_share(new.token_ids) / _fresh_share(base.token_ids))
-        return max(_cost(base.emitted) * repetition, self._typical_cost)
+        more_repetition = max(0, _fresh_share(new.token_ids) - _fresh_share(base.token_ids))
+        return max(_cost(base.emitted) / (1 - more_repetition), self._typical_cost)
 
     def _stands_out(self, base: Sequence[int], new: Sequence[int], cost: float | None = None, noise: float = 0) -> bool:
         if not base or not new:

@@ -126,6 +126,8 @@ def _run(content: dict[str, Any]) -> Run:
         name = values["id"] = str(values["id"])
         if name in requests:
             raise ValueError(f"request {number}: the id {name!r:.60} occurs twice")
+        if len(values["token_ids"]) > 1 and not values["emitted"]:
+            raise ValueError(f"request {number}: it has {len(values['token_ids'])} tokens, but emitted is empty")
         requests[name] = RequestResult(**values)
     speedup = _speedup(top["speedup"]) if "speedup" in top else None
     return Run(top["settings"], list(requests.values()), top.get("seconds"), speedup)

@@ -1,0 +1,83 @@
+"""Counts the gate's alarms on a sound engine, with shuffled prompts and varied batch sizes.
+
+    python scripts/false_alarms.py --model MODEL --draft DRAFT --prompts gsm8k --out FOLDER
+
+The runs are saved as lines of `runs-N.jsonl`, the baseline first. Each line is a run file by itself.
+"""
+
+import argparse
+import json
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from dflash import DFlashError, Engine, SamplingParams
+from dflash.config import DEFAULT_TARGET, EngineOptions
+from dflash.eval import Run, check, evaluate
+from dflash.eval.run_file import FORMAT_VERSION
+from dflash.files import write_atomically
+from dflash.models.pair import PairSpec, placement
+from dflash.prompts import load_prompts
+
+FILES = 8
+KEPT = ("id", "token_ids", "emitted", "finish_reason")
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_TARGET)
+    parser.add_argument("--draft", default="auto")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--prompts", help="default: the built-in set")
+    parser.add_argument("--limit", type=int, default=64)
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--batches", type=int, nargs="+", default=[8, 3, 32, 5, 16, 64, 12, 7, 24, 48, 4])
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the runs")
+    return parser.parse_args()
+
+
+def as_line(run: Run) -> str:
+    requests = [{key: getattr(request, key) for key in KEPT} for request in run.requests]
+    content = {"format_version": FORMAT_VERSION, "settings": run.settings, "requests": requests}
+    return json.dumps(content, separators=(",", ":")) + "\n"
+
+
+def main() -> int:
+    given = arguments()
+    prompts, params = load_prompts(given.prompts, limit=given.limit), SamplingParams(max_tokens=given.max_tokens)
+    options = EngineOptions(given.model, given.draft, given.device, given.dtype, speculation="chain")
+    pair = PairSpec.read(options.model, options.draft).build(*placement(options))
+    files: dict[int, str] = {}
+
+    def measure(number: int) -> Run:
+        max_batch = given.batches[number % len(given.batches)]
+        with Engine.from_options(replace(options, max_batch=max_batch), pair) as engine:
+            run = evaluate(engine, random.Random(number).sample(prompts, len(prompts)), params)
+        part = number * FILES // max(FILES * FILES, given.runs + 1)
+        files[part] = files.get(part, "") + as_line(run)
+        write_atomically(given.out / f"runs-{part}.jsonl", files[part])
+        print(f"run {number:2}, max_batch {max_batch:2}, {run.seconds:5.1f} s: ", end="")
+        return run
+
+    baseline, alarms = measure(0), 0
+    print(f"the baseline, on {baseline.settings['hardware']}", flush=True)
+    for number in range(1, given.runs + 1):
+        verdict = check(measure(number), baseline=baseline)
+        alarms += not verdict.passed
+        shown = [outcome.message for outcome in verdict.outcomes if outcome.name == "baseline" or not outcome.passed]
+        if (compared := verdict.comparison) and compared.shared_change is not None:
+            shown.append(f"{compared.different_texts} texts differ; {compared.shared_change:+.2%} on the common text")
+        print("pass" if verdict.passed else "ALARM", *shown, sep="; ", flush=True)
+    print(f"{alarms} alarms in {given.runs} runs")
+    return int(alarms > 0)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except DFlashError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
