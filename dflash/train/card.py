@@ -1,0 +1,87 @@
+"""The model card of a trained drafter."""
+
+import json
+import os
+import re
+from typing import Any
+
+import torch
+
+from dflash import __version__
+from dflash.models.drafter import Drafter
+from dflash.train.budget import Progress
+from dflash.train.options import TrainOptions
+
+_NOT_RECIPE = ("target", "tokenizer", "prompts", "init", "held_out")
+
+
+def model_card(
+    options: TrainOptions,
+    settings: dict[str, Any],
+    drafter: Drafter,
+    data: dict[str, int],
+    progress: Progress,
+    acceptance: float | None,
+) -> str:
+    spec, device = drafter.spec, drafter.fc.weight.device
+    target = _code(_name(options.model))
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    measured = "No prompt was held out, so acceptance was not measured."
+    if acceptance is not None:
+        measured = (
+            f"**Acceptance length {acceptance:.2f}** on {data['held_out']} held-out prompts from the same source as "
+            f"the training prompts: greedy, a chain of {spec.block_size}, up to {options.max_tokens} tokens, "
+            f"{settings['dtype']}, pooled over all verify steps. Other workloads will differ."
+        )
+    base = "" if os.path.isdir(os.path.expanduser(options.model)) else f"base_model: {json.dumps(options.model)}\n"
+    recipe = "\n".join(
+        f"| `{name}` | {json.dumps(value)} |"
+        for name, value in settings.items()
+        if name not in _NOT_RECIPE and value is not None
+    )
+    return f"""---
+{base}tags: [dflash, speculative-decoding]
+---
+
+# A DFlash drafter for {target}
+
+It drafts for that target (hash `{settings["target"]}`), whose embedding and output head it borrows, and writes no
+text alone. The layout is z-lab's `DFlashDraftModel`, in bfloat16.
+
+    dflash generate "Hello" --model TARGET --draft THIS_FOLDER{" --raw" * options.raw}
+
+{measured}
+
+## Shape
+
+{sum(parameter.numel() for parameter in drafter.parameters()):,} parameters in {spec.stack.layers} layers; block \
+{spec.block_size}; it reads the target's layers {", ".join(map(str, spec.taps))}.
+
+## Data
+
+The target's own answers to {data["prompts"]:,} distinct prompts from {_code(_name(str(options.prompts)))} (hash \
+`{settings["prompts"]}`): {data["answer_tokens"]:,} answer tokens in {data["sequences"]:,} sequences of up to \
+{data["longest"]:,} tokens.
+
+## Recipe
+
+`dflash train` {__version__} with Muon, from {_code(_name(options.init)) if options.init else "random weights"}: \
+{progress.step:,} steps in {progress.seconds:,.0f} s on {hardware}.
+
+| Setting | Value |
+|---|---|
+{recipe}
+"""
+
+
+def _name(location: str) -> str:
+    """A card gets published, so it leaves out the folders around a file."""
+    path = os.path.expanduser(location)
+    return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else location
+
+
+def _code(text: str) -> str:
+    """Markdown that shows any text as it is."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    space = " " * ("`" in text)
+    return f"{fence}{space}{' '.join(text.split())}{space}{fence}"

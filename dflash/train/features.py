@@ -1,0 +1,80 @@
+"""The frozen target's features of a batch."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dflash.models.target import Target
+from dflash.ops.linear import total
+from dflash.ops.rope import HeadSpec, rope_and_cache
+from dflash.train.attention import span_attention
+from dflash.train.batches import Batch
+
+
+@dataclass(frozen=True)
+class _PackedView:
+    """Causal attention inside each sequence. All layers use one buffer for their K/V, a row for each token."""
+
+    buffer: Tensor
+    rows: Tensor
+    spans: Tensor
+    kernel: bool
+
+    def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
+        q = rope_and_cache(qkv, spec, self.buffer, self.rows)
+        return span_attention(q, self.buffer[0], self.buffer[1], self.spans, self.kernel)
+
+
+class _NoNorm(nn.Module):
+    def forward(self, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        stream = (residual + total(branch)).to(residual.dtype)
+        return stream, stream
+
+
+def _up_to(target: Target, layer: int) -> Target:
+    """The same weights, without the layers after `layer`."""
+    if layer == len(target.layers) - 1:
+        return target
+    short = copy.copy(target)
+    short._modules = dict(target._modules) | {"layers": target.layers[: layer + 1], "norm": _NoNorm()}
+    return short
+
+
+class Features:
+    """With `graph`, the pass is captured once as a CUDA graph: a small target is otherwise bound by its launches."""
+
+    def __init__(self, target: Target, taps: Sequence[int], kernel: bool, graph: bool) -> None:
+        self._target, self._taps, self._kernel = _up_to(target, max(taps)), taps, kernel
+        self._graph = torch.cuda.CUDAGraph() if graph else None
+        self._captured: tuple[Tensor, Tensor, Tensor] | None = None
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> Tensor:
+        """`[tokens, taps * hidden]`. The next call may overwrite it."""
+        if self._graph is None:
+            return self._run(batch.tokens, batch.starts)
+        if self._captured is None:
+            tokens, starts = batch.tokens.clone(), batch.starts.clone()
+            self._run(tokens, starts)  # compiles the kernels, which a capture cannot
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._captured = tokens, starts, self._run(tokens, starts)
+        tokens, starts, features = self._captured
+        tokens.copy_(batch.tokens)
+        starts.copy_(batch.starts)
+        self._graph.replay()
+        return features
+
+    def _run(self, tokens: Tensor, starts: Tensor) -> Tensor:
+        spec, rows = self._target.spec, torch.arange(len(tokens), device=tokens.device)
+        buffer = self._target.head_weight.new_empty(2, len(tokens), spec.kv_heads, spec.head_dim)
+        view = _PackedView(buffer, rows, torch.stack((starts, rows + 1)).int()[None], self._kernel)
+        return self._target(tokens, rows - starts, view, self._taps)[1]
+
+
+def channel_scales(features: Tensor) -> Tensor:
+    """Each channel's median magnitude, as a power of two, so that scaling by it loses no bit."""
+    medians = features.float().abs().median(0).values
+    return medians.clamp(min=1e-3 * medians.mean() + 1e-20).log2().round().exp2()

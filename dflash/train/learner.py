@@ -1,0 +1,189 @@
+"""The drafter in training: its pass over a batch, and one optimizer step."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from dflash.models.checkpoint import stored_tensors
+from dflash.models.drafter import Drafter
+from dflash.models.layers import DecoderLayer
+from dflash.models.target import Target
+from dflash.ops.dispatch import HAS_TRITON
+from dflash.ops.rope import HeadSpec, Rotation, split_heads
+from dflash.train.attention import span_attention
+from dflash.train.batches import Batch
+from dflash.train.features import Features, channel_scales
+from dflash.train.loss import BlockLoss, chunks, row_errors
+from dflash.train.optimizer import Muon
+
+_CLIP = 1.0
+
+
+@dataclass(frozen=True)
+class Speedups:
+    compile: bool = False
+    graph: bool = False
+    kernels: bool = False
+
+    @classmethod
+    def on(cls, device: torch.device, compile: bool | None, graph: bool, kernels: bool) -> "Speedups":
+        """The torch form of attention reads sizes back to the host, so no graph can hold it."""
+        able = device.type == "cuda" and HAS_TRITON
+        return cls(able if compile is None else compile, able and graph and kernels, able and kernels)
+
+
+@dataclass(frozen=True)
+class _LayerView:
+    """One layer's attention. Its keys are the context's, then the blocks' own."""
+
+    context: Tensor
+    context_spec: HeadSpec
+    spans: Tensor
+    kernel: bool
+
+    def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
+        own = split_heads(qkv, spec)
+        context = split_heads(self.context, self.context_spec)
+        k, v = torch.cat((context.k, own.k)), torch.cat((context.v, own.v))
+        return span_attention(own.q, k, v, self.spans, self.kernel)
+
+
+@dataclass(frozen=True)
+class _BlocksView:
+    layers: list[_LayerView]
+
+    def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
+        return self.layers[layer].attend(layer, qkv, spec)
+
+
+def _layer_pass(
+    layer: DecoderLayer, branch: Tensor, residual: Tensor, rotation: Rotation, view: _LayerView
+) -> tuple[Tensor, Tensor]:
+    return DecoderLayer.forward(layer, branch, residual, rotation, view)[:2]
+
+
+def _compiled_forward(
+    run: Any, layer: DecoderLayer, branch: Tensor, residual: Tensor | None, rotation: Rotation, view: _BlocksView
+) -> tuple[Tensor, Tensor, None]:
+    """Gives every layer arguments of the same kind, so that one compiled graph serves them all.
+
+    A rotation caches its angles when it is first applied, hence the copies.
+    """
+    if residual is None:
+        branch = branch.detach().requires_grad_()
+        residual = torch.zeros_like(branch[0], dtype=torch.float32, requires_grad=True)
+    own = view.layers[layer.self_attn.index]
+    spec = replace(own.context_spec, rotation=copy.copy(own.context_spec.rotation))
+    branch, residual = run(layer, branch, residual, copy.copy(rotation), replace(own, context_spec=spec))
+    return branch, residual, None
+
+
+class Learner:
+    """The drafter's weights are float32, and its products run in the target's dtype.
+
+    It reads features divided by `scales`, because a few of a target's channels are vastly larger than the rest.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        drafter: Drafter,
+        accelerator: Accelerator,
+        speedups: Speedups,
+        gamma: float | None = None,
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.target, self.drafter, self._accelerator, self._kernel = target, drafter, accelerator, speedups.kernels
+        self.device, self.dtype = target.head_weight.device, target.head_weight.dtype
+        self.scales = torch.ones(drafter.fc.weight.shape[1], device=self.device, dtype=self.dtype)
+        self._features = Features(target, drafter.spec.taps, speedups.kernels, speedups.graph)
+        errors = row_errors
+        if speedups.compile:
+            errors, run = (torch.compile(function, dynamic=False) for function in (row_errors, _layer_pass))
+            drafter.norm.compile(dynamic=False)
+            for layer in drafter.layers:
+                assert isinstance(layer, DecoderLayer)
+                layer.forward = partial(_compiled_forward, run, layer)  # type: ignore[method-assign, assignment]
+        self._loss = BlockLoss(target.head_weight, drafter.spec, gamma, errors)
+        self._optimizer = Muon(drafter, weight_decay)
+        self._shared = _Pass(self)
+        if accelerator.num_processes > 1:
+            self._shared = accelerator.prepare(self._shared)
+
+    def fit_scales(self, batch: Batch, keep_function: bool) -> None:
+        """With `keep_function`, `fc` makes up for the scales, so that the drafts stay as they were."""
+        batch = batch.to(self.device)
+        self.scales.copy_(channel_scales(self._features(batch)[batch.anchors]))
+        if keep_function:
+            self.drafter.fc.weight.data *= self.scales
+
+    def features(self, batch: Batch) -> Tensor:
+        return self._features(batch) / self.scales
+
+    def hidden(self, batch: Batch, features: Tensor) -> Tensor:
+        """`[blocks, block_size - 1, hidden]`: the rows that predict."""
+        drafter, size, length = self.drafter, batch.labels.shape[1] + 1, len(batch.tokens)
+        rows = torch.arange(len(batch.anchors) * size, device=self.device)
+        anchors, offsets = batch.anchors[rows // size], rows % size
+        starts, own = batch.context_starts[anchors], length + rows - offsets
+        ends = own + offsets + 1 if drafter.spec.causal else own + size
+        spans = torch.stack((starts, anchors, own, ends)).int().view(2, 2, -1)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            context = drafter.context_kv(features, torch.arange(length, device=self.device) - batch.context_starts)
+            view = _BlocksView([_LayerView(kv.contiguous(), spec, spans, self._kernel) for kv, spec in context])
+            embeddings = drafter.embed_blocks(self.target, batch.tokens[batch.anchors], size)
+            return drafter(embeddings, anchors - starts + offsets, view).unflatten(0, (-1, size))[:, 1:]
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self._loss(self.hidden(batch, self.features(batch)), batch.labels)
+
+    def drafts(self, batch: Batch, features: Tensor) -> Tensor:
+        """`[blocks, block_size - 1]`. Gradients stay on: without them the pass would be compiled a second time."""
+        rows = self.hidden(batch, features).detach().to(self.dtype).flatten(0, 1)
+        with torch.no_grad():
+            parts = [self.drafter.logits(self.target, part).argmax(-1) for part in chunks(rows, self._loss.head)]
+        return torch.cat(parts).view_as(batch.labels)
+
+    def step(self, batches: Sequence[Batch], rate: float, number: int) -> Tensor:
+        """Returns this process's loss, and the norm of the gradient of all. Nothing here waits for the device."""
+        losses: list[Tensor] = []
+        for batch in batches:
+            with nullcontext() if len(losses) == len(batches) - 1 else self._accelerator.no_sync(self._shared):
+                loss = self._shared(batch.to(self.device)) / len(batches)
+                self._accelerator.backward(loss)
+            losses.append(loss.detach())
+        norm = nn.utils.clip_grad_norm_(self.drafter.parameters(), _CLIP)
+        self._optimizer.step(rate, number)
+        self.drafter.zero_grad()
+        return torch.stack((torch.stack(losses).sum(), norm))
+
+    def state(self) -> dict[str, Tensor]:
+        """All that a checkpoint must hold, as views: writing to one restores it."""
+        weights = {f"drafter.{name}": tensor for name, tensor in stored_tensors(self.drafter).items()}
+        moments = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state.items()}
+        return weights | moments | {"scales": self.scales}
+
+    def finish(self) -> None:
+        """Folds the scales into `fc`, and rounds the weights as they will be stored."""
+        self.drafter.fc.weight.data /= self.scales
+        self.scales.fill_(1)
+        for parameter in self.drafter.parameters():
+            parameter.data.copy_(parameter.data.bfloat16())
+
+
+class _Pass(nn.Module):
+    """What the processes share: a module whose only weights are the drafter's, and whose result is the loss."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self.drafter, self._loss = learner.drafter, learner.loss
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._loss(batch)

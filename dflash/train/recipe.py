@@ -1,0 +1,107 @@
+"""The defaults that follow from the target and the device."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dflash import known
+from dflash.errors import CheckpointError, OptionError
+from dflash.models.checkpoint import load_weights, random_weights
+from dflash.models.draft_spec import DraftSpec, draft_spec
+from dflash.models.drafter import Drafter
+from dflash.models.export import drafter_config
+from dflash.models.layers import DecoderLayer
+from dflash.models.source import Source
+from dflash.models.spec import ModelSpec
+from dflash.models.tokenizer import Tokenizer
+from dflash.train.options import TrainOptions
+
+_PASSES = 6  # over the answers, without a budget
+_SMALL = 1024  # the widest target that counts as small
+
+
+def with_defaults(options: TrainOptions, target: ModelSpec, block_size: int, device: torch.device) -> TrainOptions:
+    small, gpu = target.hidden_size <= _SMALL, device.type == "cuda"
+    tokens, anchors, requests = (1024, 64, 64) if not gpu else (8192, 2048, 1024) if small else (4096, 512, 256)
+    pair = known.by_drafter(options.init) if options.init else known.by_target(options.model)
+    defaults: dict[str, Any] = {
+        "thinking": pair.thinking if pair and not options.raw else None,
+        "max_batch": requests,
+        "gamma": 7 * block_size / 16 if options.loss == "decay" else None,
+        "batch_tokens": tokens,
+        "batch_anchors": anchors,
+        "learning_rate": min(1e-2, 1.44 / target.hidden_size) / (5 if options.init else 1),
+    }
+    return replace(options, **{name: value for name, value in defaults.items() if getattr(options, name) is None})
+
+
+def default_steps(tokens: int, tokens_a_step: int) -> int:
+    return max(100, math.ceil(_PASSES * tokens / tokens_a_step))
+
+
+def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) -> tuple[dict[str, Any], DraftSpec]:
+    """The `config.json` that the drafter will be saved with, and the shape that it gives."""
+    if options.init is None:
+        config = drafter_config(
+            target,
+            layers=options.layers or min(5, max(2, target.layers // 4)),
+            intermediate_size=options.intermediate_size or target.intermediate_size,
+            heads=options.heads or target.heads,
+            kv_heads=options.kv_heads or math.gcd(target.kv_heads, options.heads or target.heads),
+            head_dim=options.head_dim or target.head_dim,
+            rope_theta=options.rope_theta or 1e6,
+            block_size=options.block_size or 16,
+            taps=_taps(target.layers) if options.taps is None else options.taps,
+            mask_token_id=_mask_token(target, tokenizer) if options.mask_token_id is None else options.mask_token_id,
+        )
+        try:
+            return config, draft_spec(config, target, "the new drafter")
+        except CheckpointError as error:
+            raise OptionError(str(error)) from None
+    source = Source(options.init, "drafter")
+    config = source.json("config.json")
+    spec = draft_spec(config, target, source.label)
+    spec = replace(spec, block_size=options.block_size or spec.block_size)
+    # `auto_map` names code beside the old weights, which is not copied.
+    config = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype", "_name_or_path")}
+    own = config.get("dflash_config") or {}
+    own = own | {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)}
+    own |= {"block_size": spec.block_size} if "block_size" in own else {}
+    return config | {"block_size": spec.block_size, "dflash_config": own, "num_target_layers": target.layers}, spec
+
+
+def shape_settings(config: dict[str, Any], spec: DraftSpec) -> dict[str, Any]:
+    """The drafter's shape under the names of the options."""
+    stack = {
+        name: getattr(spec.stack, name) for name in ("layers", "intermediate_size", "heads", "kv_heads", "head_dim")
+    }
+    rest = {"taps": list(spec.taps), "mask_token_id": spec.mask_token_id, "block_size": spec.block_size}
+    return stack | {"rope_theta": config.get("rope_theta")} | rest
+
+
+def _taps(layers: int) -> list[int]:
+    """Five, evenly spaced from the second layer to the third from last. Of a shallow target, its first five."""
+    return list(range(min(5, layers))) if layers < 8 else [round(1 + n * (layers - 4) / 4) for n in range(5)]
+
+
+def _mask_token(target: ModelSpec, tokenizer: Tokenizer) -> int:
+    """One that text hardly holds: the tokenizer's mask, an embedding that no token uses, or the last added token."""
+    backend = tokenizer.backend
+    added = sorted(backend.added_tokens_decoder.keys() - tokenizer.eos_ids, reverse=True)
+    choices = backend.mask_token_id, len(backend), *added, target.vocab_size - 1
+    return next(token for token in choices if token is not None and token < target.vocab_size)
+
+
+def first_weights(spec: DraftSpec, init: str | None, seed: int, device: torch.device) -> Drafter:
+    with torch.device("meta"):
+        drafter = Drafter(spec)
+    if init is not None:
+        return load_weights(drafter, Source(init, "drafter"), torch.float32, device)
+    random_weights(drafter, torch.float32, device, seed, std=0.5 / spec.stack.hidden_size**0.5)
+    for layer in drafter.modules():
+        if isinstance(layer, DecoderLayer):  # small branches at first, so that they do not drown the embeddings
+            for linear in (layer.self_attn.o_proj, layer.mlp.down_proj):
+                linear.weight.data /= (2 * spec.stack.layers) ** 0.5
+    return drafter

@@ -1,0 +1,124 @@
+"""Kills, failures, and several processes."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from dflash import CheckpointError, OptionError
+from dflash.train import DivergedError, train, writer
+from dflash.train.checkpoint import read_record
+from dflash.train.learner import Learner
+
+CHECKPOINT = "training/checkpoint.safetensors"
+
+
+def start(options, **environment):
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if key != "log"]
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "MKL_NUM_THREADS": str(torch.get_num_threads())}
+    command = [sys.executable, "-m", "dflash", "train", *flags]
+    return subprocess.Popen(command, env=os.environ | threads | environment, stderr=subprocess.PIPE, text=True)
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def test_a_killed_and_resumed_run_equals_an_unbroken_one(quick, tmp_path):
+    options = quick | {"steps": 150, "accumulate": 2, "answers_per_prompt": 2}
+    with start(options | {"checkpoint_seconds": 0}) as process:
+        assert any(line.startswith("step") and "held-out" in line for line in process.stderr)
+        process.send_signal(signal.SIGKILL)
+    assert process.returncode == -signal.SIGKILL
+    assert 0 < (reached := read_record(quick["out"] / CHECKPOINT).progress.step) < 150
+
+    lines = []
+    resumed = train(**options | {"resume": True, "log": lines.append})
+    unbroken = train(**options | {"out": tmp_path / "unbroken"})
+    assert f"resuming after step {reached}" in lines
+    assert weights(resumed.drafter) == weights(unbroken.drafter)
+    assert (resumed.steps, resumed.acceptance_length) == (150, unbroken.acceptance_length)
+
+
+@pytest.fixture
+def diverged(quick, monkeypatch):
+    """A run whose fourth step had a loss of NaN."""
+    calls, real = iter(range(1, 100)), Learner.features
+    with monkeypatch.context() as patch:
+        patch.setattr(Learner, "features", lambda *arguments: real(*arguments) * (torch.nan if next(calls) == 4 else 1))
+        with pytest.raises(DivergedError, match="not finite at step 4"):
+            train(**quick | {"checkpoint_seconds": 0, "evaluations": 1})
+    return quick
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_checkpoint(diverged, tmp_path):
+    assert read_record(diverged["out"] / CHECKPOINT).progress.step == 3
+    assert not (diverged["out"] / "config.json").exists()
+    with pytest.raises(OptionError, match="unfinished run"):
+        train(**diverged)
+    resumed, fresh = train(**diverged, resume=True), train(**diverged | {"out": tmp_path / "fresh"}, resume=True)
+    assert weights(resumed.drafter) == weights(fresh.drafter)
+
+
+def test_resuming_with_other_settings_is_refused_by_name(diverged):
+    for change, name in (
+        ({"steps": 7}, "steps was 6 and is now 7"),
+        ({"limit": 39}, "prompts"),
+        ({"layers": 1}, "layers"),
+    ):
+        with pytest.raises(OptionError, match=name):
+            train(**diverged | change, resume=True)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused(diverged):
+    path = diverged["out"] / CHECKPOINT
+    whole = path.read_bytes()
+    with safe_open(path, "pt") as file:
+        header, tensors = file.metadata(), {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for damage, message in (
+        (lambda: path.write_bytes(whole[:-5]), "damaged"),
+        (lambda: save_file(tensors, path), "damaged"),
+        (lambda: save_file(tensors, path, header | {"record": json.dumps([])}), "damaged"),
+        (lambda: save_file(tensors | {"scales": torch.ones(1)}, path, header), "scales"),
+        (lambda: save_file(tensors, path, header | {"format_version": "2"}), "newer"),
+    ):
+        damage()
+        with pytest.raises(CheckpointError, match=message):
+            train(**diverged, resume=True)
+
+
+def test_two_processes_equal_one_that_accumulates(quick, tmp_path):
+    options = quick | {"limit": 300, "steps": 10}
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    group["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    processes = [start(options, **group, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
+    try:
+        errors = [process.communicate(timeout=300)[1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert [process.returncode for process in processes] == [0, 0], errors
+    assert "| `processes` | 2 |" in (quick["out"] / "README.md").read_text()
+
+    one = train(**options | {"out": tmp_path / "one", "accumulate": 2})
+    got, wanted = (load_file(folder / "model.safetensors") for folder in (quick["out"], one.drafter))
+    torch.testing.assert_close(got, wanted, atol=1e-4, rtol=0.01)
+
+
+def test_a_further_worker_writes_the_same_answers(quick, tmp_path, monkeypatch):
+    options = quick | {"limit": 140, "answers_only": True}
+    alone = train(**options).answers
+    monkeypatch.setattr(writer._Writer, "run", lambda *_: None)  # leaves all the work to the other process
+    helped = train(**options | {"answers": tmp_path / "helped", "answer_workers": 2}).answers
+    got, wanted = ({path.name: path.read_bytes() for path in folder.iterdir()} for folder in (helped, alone))
+    assert (got, len(got)) == (wanted, 2)
