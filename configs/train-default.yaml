@@ -1,0 +1,28 @@
+# The recipe of the default drafter, for one H100. docs/train.md says how to make the prompt file.
+#   dflash train --config configs/train-default.yaml --prompts prompts.jsonl --out drafter
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# The second answers are written only as far as the time allows.
+max_tokens: 256
+answers_per_prompt: 2
+answer_seconds: 160
+answer_workers: 3
+max_batch: 1280
+
+# 12.45M parameters, which is just under 25 MB in bfloat16.
+block_size: 16
+layers: 5
+intermediate_size: 736
+taps: [1, 8, 14, 21, 27]
+rope_theta: 1e5
+
+loss: dpace
+seconds: 400
+batch_tokens: 8192
+batch_anchors: 2048
+learning_rate: 2e-3
+weight_decay: 0.1
+warmup: 0.02
+long_share: 0.08
+held_out: 192
+checkpoint_seconds: 60
