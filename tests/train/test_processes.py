@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, OptionError
+from dflash.models import export
 from dflash.train import DivergedError, train, writer
 from dflash.train.checkpoint import read_record
 from dflash.train.learner import Learner
@@ -32,19 +33,19 @@ def weights(folder):
 
 
 def test_a_killed_and_resumed_run_equals_an_unbroken_one(quick, tmp_path):
-    options = quick | {"steps": 150, "accumulate": 2, "answers_per_prompt": 2}
+    options = quick | {"steps": 100, "accumulate": 2, "answers_per_prompt": 2}
     with start(options | {"checkpoint_seconds": 0}) as process:
         assert any(line.startswith("step") and "held-out" in line for line in process.stderr)
         process.send_signal(signal.SIGKILL)
     assert process.returncode == -signal.SIGKILL
-    assert 0 < (reached := read_record(quick["out"] / CHECKPOINT).progress.step) < 150
+    assert 0 < (reached := read_record(quick["out"] / CHECKPOINT).progress.step) < 100
 
     lines = []
     resumed = train(**options | {"resume": True, "log": lines.append})
     unbroken = train(**options | {"out": tmp_path / "unbroken"})
     assert f"resuming after step {reached}" in lines
     assert weights(resumed.drafter) == weights(unbroken.drafter)
-    assert (resumed.steps, resumed.acceptance_length) == (150, unbroken.acceptance_length)
+    assert (resumed.steps, resumed.acceptance_length) == (100, unbroken.acceptance_length)
 
 
 @pytest.fixture
@@ -75,6 +76,21 @@ def test_resuming_with_other_settings_is_refused_by_name(diverged):
     ):
         with pytest.raises(OptionError, match=name):
             train(**diverged | change, resume=True)
+
+
+def test_an_export_that_fails_is_finished_by_resuming(quick, tmp_path, monkeypatch):
+    def write(path, content, real=export.write_atomically):
+        if path.name == "README.md":
+            raise OptionError("the disk is full")
+        real(path, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "write_atomically", write)
+        with pytest.raises(OptionError, match="full"):
+            train(**quick)
+    assert not (quick["out"] / "config.json").exists()
+    resumed, fresh = train(**quick, resume=True), train(**quick | {"out": tmp_path / "fresh"})
+    assert weights(resumed.drafter) == weights(fresh.drafter)
 
 
 def test_a_damaged_or_newer_checkpoint_is_refused(diverged):

@@ -1,5 +1,7 @@
 """`dflash train`."""
 
+import os
+
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS
@@ -62,6 +64,8 @@ def train(given: Given) -> None:
     from dflash import train as training
 
     result = training.train(**given)
+    if os.environ.get("RANK", "0") != "0":
+        return
     if result.drafter is None:
         print(f"answers in {result.answers}")
         return
