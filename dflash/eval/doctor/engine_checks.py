@@ -49,7 +49,7 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
 
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
     yield _text([main, *probes.values()])
-    requests = f"; in {listed(main.steps.requests)}" * bool(main.steps.found)
+    requests = f"; requests {listed(main.steps.requests)}" * bool(main.steps.found)
     yield _compared("rescoring", _figures(main) + requests, main, _wrong_layers(main))
     for name, probe in probes.items():
         suspect = "" if probes["alone"].diverges else _SUSPECTS.get(name, "")
@@ -70,7 +70,7 @@ def _figures(evidence: Evidence) -> str:
 
 def _wrong_layers(main: Evidence) -> str:
     """The advice, if other taps predict the live steps far better than the configured ones."""
-    misses = {taps: trial.unequal / trial.steps for taps, trial in main.as_if.items() if trial.steps}
+    misses = {taps: trial.unequal / trial.steps for taps, trial in main.as_if.items() if trial.steps >= 8}
     taps = min(misses, key=misses.__getitem__, default=None)
     if taps is None or 3 * misses[taps] >= main.rescored.unequal / main.rescored.steps:
         return ""

@@ -76,7 +76,7 @@ def examine(
     if not broken and not any(case.emitted for case in cases):
         raise OptionError("no answer is longer than one token, so nothing was drafted; raise max_tokens")
 
-    evidence = Evidence(pair, engine.block_size, sum(len(case.emitted) for case in cases))
+    evidence = Evidence(pair, engine.block_size, sum(len(case.answer) for case in cases))
     with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
         for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
             evidence.add(case, _is_argmax(params))

@@ -4,7 +4,7 @@ Each live step is drafted again at its own anchor. So steps compare one by one, 
 not move the steps after it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
@@ -19,9 +19,10 @@ from dflash.models.views import run_drafter, run_target
 from dflash.sampling.sampler import HEAD_ROWS
 
 Taps = tuple[int, ...]
+Counts = dict[int, int]  # for the position of an anchor, the tokens that a step from it emits
 
 # The logit margin that rounding can overturn, as a share of the row's largest logit.
-ROUNDING = {torch.float32: 2**-10, torch.float16: 2**-7, torch.bfloat16: 2**-4}
+ROUNDING = {torch.float32: 2**-10, torch.float16: 2**-7, torch.bfloat16: 2**-5}
 _STRETCH = 128  # the anchors of one draft pass lie within this many positions, which bounds its memory
 
 
@@ -36,10 +37,8 @@ class Case:
 
 
 class Drafted(NamedTuple):
-    """For each step."""
-
-    counts: list[int]  # the tokens that it emits without a cache
-    contradicted: list[bool]  # whether the live count differs by a margin that rounding does not explain
+    counts: Counts
+    contradicted: list[bool]  # for each live step: whether its count differs by more than rounding explains
     finite: bool
 
 
@@ -49,7 +48,7 @@ class Replay:
         self.pair, self.block_size, self.case = pair, block_size, case
         self.tokens = torch.tensor([case.prompt + case.answer], device=pair.device)
         self.hidden, self._outputs = _layer_outputs(pair.target, self.tokens, layers)
-        self.anchors = list(accumulate(case.emitted, initial=len(case.prompt)))[:-1]
+        self.live = dict(zip(accumulate(case.emitted, initial=len(case.prompt)), case.emitted, strict=False))
 
     def text_margins(self) -> tuple[list[float], list[bool]]:
         """How far each answer token's logit is below the best, and whether that is more than rounding."""
@@ -62,26 +61,24 @@ class Replay:
             beyond += (-lead > slack).tolist()
         return margins, beyond
 
-    def draft(self, taps: Taps, steps: Sequence[int], window: int | None = None) -> Drafted:
-        """With a `window`, the drafter gets only about that much context, as if the text began there."""
+    def draft(self, taps: Taps, anchors: Iterable[int], window: int | None = None) -> Drafted:
+        """`anchors` ascend. With a `window`, the drafter gets about that much context, as if the text began there."""
         assert self.pair.drafter
         features = torch.cat([self._outputs[tap] for tap in taps], dim=-1)
-        counts, contradicted, finite = [], [], True
-        for _, group in groupby(steps, lambda step: self.anchors[step] // _STRETCH):
+        counts, contradicted, finite = Counts(), [], True
+        for _, group in groupby(anchors, lambda anchor: anchor // _STRETCH):
             part = list(group)
-            at = [self.anchors[step] for step in part]
-            seen = slice(max(0, at[0] - window) if window else 0, at[-1] + 1)
-            anchors = torch.tensor(at, device=self.pair.device)
-            arguments = self.tokens[:, seen], features[seen], anchors[None] - seen.start, self.block_size
-            hidden = run_drafter(self.pair.drafter, self.pair.target, *arguments)[0]
-            scored = self._score(hidden, anchors, anchors.new_tensor([self.case.emitted[step] for step in part]))
-            counts += scored.counts
+            seen = slice(max(0, part[0] - window) if window else 0, part[-1] + 1)
+            at, live = self.tokens.new_tensor([part, [self.live.get(anchor, 0) for anchor in part]])
+            arguments = self.tokens[:, seen], features[seen], at[None] - seen.start, self.block_size
+            scored = self._score(run_drafter(self.pair.drafter, self.pair.target, *arguments)[0], at, live)
+            counts |= scored.counts
             contradicted += scored.contradicted
             finite &= scored.finite
         return Drafted(counts, contradicted, finite)
 
     def _score(self, hidden: Tensor, anchors: Tensor, live: Tensor) -> Drafted:
-        """A live count says that the drafts before it were right and the one at it was wrong."""
+        """A live count says that the drafts before it were right and the one at it was wrong. 0 says nothing."""
         assert self.pair.drafter
         text, finite = self.tokens[0], bool(hidden.isfinite().all())
         counts, contradicted = torch.ones_like(live), torch.zeros_like(live, dtype=torch.bool)
@@ -95,7 +92,9 @@ class Replay:
             contradicted[blocks] |= ((live[blocks] > row) & (-lead > slack)) | ((live[blocks] == row) & (lead > slack))
             counts[blocks] += (counts[blocks] == row) & (logits.argmax(-1) == label)
             finite &= bool(lead.isfinite().all())
-        return Drafted(counts.tolist(), contradicted.tolist(), finite)
+        return Drafted(
+            dict(zip(anchors.tolist(), counts.tolist(), strict=True)), contradicted[live > 0].tolist(), finite
+        )
 
     def _lead(self, logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
         """How far `label` is ahead of every other token, and how much of that rounding could account for."""
