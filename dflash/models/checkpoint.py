@@ -10,61 +10,88 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from dflash.errors import CheckpointError
-from dflash.models.drafter import Drafter
-from dflash.models.layers import Linear, Norm
+from dflash.models.layers import Experts, Linear, Norm
 from dflash.models.source import Source
 from dflash.models.target import Target
 
 M = TypeVar("M", bound=nn.Module)
 
 _FLOATS = ("F64", "F32", "BF16", "F16")
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_OWN_VOCABULARY = {_HEAD, "embed_tokens.weight", "d2t", "t2d"}
+_WHOLE = {torch.int64: ("I64", "I32"), torch.bool: ("BOOL", "U8")}
+_QUANTISED = "quantised weights are not supported"
+_HEAD = "lm_head.weight"
+_TEXT, _MULTIMODAL = "model.", "model.language_model."
+_NOT_TEXT = ("model.visual.", "mtp.")  # the vision tower, and the model's own head for several tokens
 _LFS_POINTER = b"version https://git-lfs"
 
+Headers = dict[str, tuple[list[int], str]]
 
-def stored_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """The module's weights under their names in a checkpoint. They are views: writing to one writes to the module."""
+
+def stored_tensors(module: nn.Module, prefix: str = _TEXT, each_expert: bool = False) -> dict[str, Tensor]:
+    """The module's weights under their names in a checkpoint. They are views: writing to one writes to the module.
+
+    `prefix` stands before all of a target but its head. Experts are stored either stacked or each by itself.
+    """
     tensors = {}
-    for path, owner in module.named_modules():
-        if isinstance(module, Target) and path != "lm_head":
-            path = f"model.{path}"
-        parts = owner.parts if isinstance(owner, Linear) else None
-        for kind, parameter in owner.named_parameters(recurse=False):
-            if parts is None:
-                tensors[f"{path}.{kind}"] = parameter.data
-                continue
-            for part, rows in zip(parts, parameter.data.split(list(parts.values())), strict=True):
+    for name, tensor in module.state_dict().items():
+        path, _, kind = name.rpartition(".")
+        owner = module.get_submodule(path)
+        if isinstance(module, Target) and name != _HEAD:
+            name, path = prefix + name, prefix + path
+        if isinstance(owner, Linear) and owner.parts:
+            for part, rows in zip(owner.parts, tensor.split(list(owner.parts.values())), strict=True):
                 tensors[f"{path.rpartition('.')[0]}.{part}.{kind}"] = rows
+        elif isinstance(owner, Experts) and each_expert:
+            parts = kind.split("_")[:-1]
+            for part, stack in zip(parts, tensor.chunk(len(parts), dim=1), strict=True):
+                tensors |= {f"{path}.{number}.{part}_proj.weight": rows for number, rows in enumerate(stack)}
+        else:
+            tensors[name] = tensor
     return tensors
 
 
 def load_weights(module: M, source: Source, dtype: torch.dtype, device: torch.device) -> M:
     """`module` is on the `meta` device. The files' headers are checked first; then the tensors go over one by one."""
     files = source.weight_files()
+    found = _read_headers(files, source.label)
     tied = isinstance(module, Target) and module.spec.tied
-    _check_headers(module, files, source.label, tied)
-    places = stored_tensors(module.to(dtype).to_empty(device=device))
+    # Old Llama files hold the rope frequencies, which follow from the config.
+    spare = {name for name in found if name.endswith("rotary_emb.inv_freq") or (tied and name == _HEAD)}
+    if isinstance(module, Target):
+        spare |= {name for name in found if name.startswith(_NOT_TEXT)}
+    found = {name: header for name, header in found.items() if name not in spare}
+    prefix = _MULTIMODAL if any(name.startswith(_MULTIMODAL) for name in found) else _TEXT
+    each_expert = any(".experts.0." in name for name in found)
+    _check_headers(stored_tensors(module, prefix, each_expert), found, source.label)
+    places = stored_tensors(_allocate(module, dtype, device), prefix, each_expert)
     for file in files:
         with _opened(file, source.label) as weights:
             for name in places.keys() & weights.keys():
                 places[name].copy_(weights.get_tensor(name))
     if tied:
-        _check_spare_head(places[_EMBEDDING], files, source.label)
+        _check_spare_head(places[f"{prefix}embed_tokens.weight"], files, source.label)
     return module
 
 
 def random_weights(module: M, dtype: torch.dtype, device: torch.device, seed: int = 0, std: float = 0.02) -> M:
-    """`module` is on the `meta` device. Norms start as ones and biases as zeros."""
+    """`module` is on the `meta` device. Norms start as the identity, biases and integers as 0, and flags as true."""
     generator = torch.Generator(device).manual_seed(seed)
-    for owner in module.to(dtype).to_empty(device=device).modules():
-        if isinstance(owner, Norm):
-            owner.weight.data.fill_(1)
-        elif isinstance(owner, Linear):
-            owner.weight.data.normal_(0, std, generator=generator)
-            if owner.bias is not None:
-                owner.bias.data.zero_()
+    for name, tensor in _allocate(module, dtype, device).state_dict().items():
+        path, _, kind = name.rpartition(".")
+        if isinstance(owner := module.get_submodule(path), Norm):
+            tensor.fill_(1 - owner.offset)
+        elif tensor.is_floating_point() and kind != "bias":
+            tensor.normal_(0, std, generator=generator)
+        else:
+            tensor.fill_(tensor.dtype == torch.bool)
     return module
+
+
+def _allocate(module: M, dtype: torch.dtype, device: torch.device) -> M:
+    for owner in module.to(dtype).modules():
+        for parameter in map(owner.get_parameter, getattr(owner, "IN_FLOAT32", ())):
+            parameter.data = parameter.data.float()
+    return module.to_empty(device=device)
 
 
 @contextmanager
@@ -84,9 +111,8 @@ def _is_lfs_pointer(file: Path) -> bool:
     return False
 
 
-def _check_headers(module: nn.Module, files: list[Path], label: str, tied: bool) -> None:
-    expected = {name: list(tensor.shape) for name, tensor in stored_tensors(module).items()}
-    found: dict[str, tuple[list[int], str]] = {}
+def _read_headers(files: list[Path], label: str) -> Headers:
+    found: Headers = {}
     for file in files:
         with _opened(file, label) as weights:
             for name in weights.keys():  # noqa: SIM118 (not a dict)
@@ -94,25 +120,29 @@ def _check_headers(module: nn.Module, files: list[Path], label: str, tied: bool)
                     raise CheckpointError(f"{label} holds the tensor {name} in more than one file")
                 header = weights.get_slice(name)
                 found[name] = header.get_shape(), header.get_dtype()
-    if isinstance(module, Drafter) and (own := sorted(found.keys() & _OWN_VOCABULARY)):
-        raise CheckpointError(f"{label} has its own head or embedding ({', '.join(own)}), which is not supported")
-    # Old Llama files hold the rope frequencies, which follow from the config.
-    spare = {name for name in found if name.endswith("rotary_emb.inv_freq") or (tied and name == _HEAD)}
+    return found
+
+
+def _check_headers(expected: dict[str, Tensor], found: Headers, label: str) -> None:
     problems = [
         f"{what} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         for what, names in (
             ("lacks", sorted(expected.keys() - found.keys())),
-            ("has no use for", sorted(found.keys() - expected.keys() - spare)),
+            ("has no use for", sorted(found.keys() - expected.keys())),
         )
         if names
     ]
     if problems:
         raise CheckpointError(f"{label} does not match its config.json: it {'; it '.join(problems)}")
-    for name, shape in expected.items():
-        if found[name][0] != shape:
-            raise CheckpointError(f"{label}: {name} has the shape {found[name][0]}, and config.json implies {shape}")
-        if found[name][1] not in _FLOATS:
-            raise CheckpointError(f"{label}: {name} is stored as {found[name][1]}; quantised weights are not supported")
+    for name, tensor in expected.items():
+        shape, kind = found[name]
+        if shape != list(tensor.shape):
+            raise CheckpointError(
+                f"{label}: {name} has the shape {shape}, and config.json implies {list(tensor.shape)}"
+            )
+        if kind not in _WHOLE.get(tensor.dtype, _FLOATS):
+            why = f"it must be {_WHOLE[tensor.dtype][0]}" if tensor.dtype in _WHOLE else _QUANTISED
+            raise CheckpointError(f"{label}: {name} is stored as {kind}; {why}")
 
 
 def _check_spare_head(embedding: Tensor, files: list[Path], label: str) -> None:

@@ -47,16 +47,23 @@ class Rope:
         self._on_device: dict[torch.device, Tensor] = {}
 
     @classmethod
-    def from_config(cls, config: Any, head_dim: int, label: str) -> "Rope":
+    def from_config(cls, config: Any, head_dim: int, label: str, partial: bool = False) -> "Rope":
+        """`partial` says that the family can rotate just the first channels of a head."""
         keys = config.rope_parameters
         kind = keys.get("rope_type", "default")
         if kind not in _KINDS:
             raise CheckpointError(f"{label}: rope_type is {kind!r}; supported are {', '.join(_KINDS)}")
-        if keys.get("partial_rotary_factor") not in (None, 1):
+        share = 1 if keys.get("partial_rotary_factor") is None else keys["partial_rotary_factor"]
+        if share != 1 and not partial:
             raise CheckpointError(f"{label}: partial_rotary_factor is set in config.json, and is not supported")
+        turned = int(head_dim * share) if is_positive(share) and share <= 1 else 0
+        if not turned or turned % 2:
+            raise CheckpointError(
+                f"{label}: partial_rotary_factor is {share!r}; it must leave an even number of {head_dim} channels"
+            )
         try:
             if kind == "default":
-                rope = cls(1.0 / keys["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim))
+                rope = cls(1.0 / keys["rope_theta"] ** (torch.arange(0, turned, 2).float() / turned))
             else:
                 reach = (keys["factor"] or 1) * keys["original_max_position_embeddings"] if kind == "yarn" else 0
                 frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)

@@ -9,9 +9,35 @@ from transformers import AutoConfig
 from dflash.checks import is_integer, is_positive
 from dflash.errors import CheckpointError
 from dflash.models.rope import Rope, rope_keys
+from dflash.ops.delta import DeltaShape
 
-_FAMILIES = {"qwen3": "Qwen3ForCausalLM", "qwen2": "Qwen2ForCausalLM", "llama": "LlamaForCausalLM"}
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_FAMILIES = {
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "llama": "LlamaForCausalLM",
+}
+_MULTIMODAL = ("qwen3_5", "qwen3_5_moe")  # the geometry is that of a text family, under `text_config`
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_DELTA_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+# Keys that would change the result, with the only values that are supported.
+_FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "qwen3_moe": {"shared_expert_intermediate_size": (0,), "use_sliding_window": (False,)},
+    "qwen3_5_text": {
+        "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
+        "use_sliding_window": (False,),
+    },
+}
+_FIXED["qwen3_5_moe_text"] = _FIXED["qwen3_5_text"] | {
+    "norm_topk_prob": (True,),
+    "mlp_only_layers": ([],),
+    "decoder_sparse_step": (1,),
+}
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
 _MAX_SIZE = 2**30
 _NOT_PASSED_ON = (
@@ -29,6 +55,16 @@ _MEANINGS = {
     "quantization_config": "quantised weights",
     "speculators_model_type": "the speculators layout",
 }
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    layers: frozenset[int]  # the others have a dense feed-forward
+    count: int
+    top: int  # chosen for each row
+    width: int
+    shared_width: int  # 0 without a shared expert
+    normalise: bool  # the chosen experts' shares sum to 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +86,23 @@ class ModelSpec:
     out_bias: bool
     mlp_bias: bool
     tied: bool
+    norm_offset: float = 0.0  # norms scale by this plus their weight
+    output_gate: bool = False  # attention's output is gated by a second half of `q_proj`
+    recurrent: frozenset[int] = frozenset()  # the layers that have Gated DeltaNet in place of attention
+    delta: DeltaShape | None = None
+    experts: ExpertSpec | None = None
+
+    @property
+    def recurrent_layers(self) -> int:
+        return len(self.recurrent)
+
+    @property
+    def attention_layers(self) -> int:
+        return self.layers - len(self.recurrent)
+
+    def cache_index(self, layer: int) -> int:
+        """A layer's place among those with the same kind of cache."""
+        return sum((earlier in self.recurrent) == (layer in self.recurrent) for earlier in range(layer))
 
 
 def target_spec(config: dict[str, Any], label: str) -> ModelSpec:
@@ -62,21 +115,39 @@ def target_spec(config: dict[str, Any], label: str) -> ModelSpec:
             f"{label} has model_type {family!r} and architectures {architectures!r}; "
             f"supported are {', '.join(_FAMILIES.values())}"
         )
+    if family in _MULTIMODAL:
+        config, family = _text_config(config, family, label), f"{family}_text"
     if config.get("is_causal") is False:
         raise CheckpointError(f"{label}: is_causal is false, which is not supported in a target")
     return stack_spec(config, family, label)
 
 
+def _text_config(config: dict[str, Any], family: str, label: str) -> dict[str, Any]:
+    refuse_keys(config, _SWITCHED_OFF, label)
+    text = config.get("text_config")
+    if not isinstance(text, dict):
+        raise CheckpointError(f"{label}: text_config in config.json must be an object")
+    if text.get("model_type") not in (None, family, f"{family}_text"):
+        raise CheckpointError(f"{label}: text_config has model_type {text['model_type']!r}, not {family}_text")
+    if lost := [key for key in ("rope_parameters", "rope_scaling", "rope_theta") if config.get(key)]:
+        raise CheckpointError(f"{label}: {lost[0]} in config.json has an effect only under text_config; move it there")
+    return text | {key: config[key] for key in ("tie_word_embeddings",) if key in config}
+
+
 def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
     refuse_keys(config, _SWITCHED_OFF, label)
-    for key in _SIZES + tuple(key for key in _OPTIONAL_SIZES if config.get(key) is not None):
+    for key, allowed in _FIXED.get(family, {}).items():
+        if config.get(key) not in (None, *allowed):
+            raise CheckpointError(f"{label}: {key} in config.json is {config[key]!r}; only {allowed[0]!r} is supported")
+    hybrid, dense = family.startswith("qwen3_5"), () if "moe" in family else ("intermediate_size",)
+    for key in _SIZES + dense + tuple(key for key in _OPTIONAL_SIZES if config.get(key) is not None):
         whole_number(config.get(key), key, label, low=1)
     parsed = _parse(config, family, label)
     if parsed.hidden_act != "silu":
         raise CheckpointError(f"{label}: hidden_act is {parsed.hidden_act!r}; only silu is supported")
-    for kind in getattr(parsed, "layer_types", None) or ():
-        if kind != "full_attention":
-            raise CheckpointError(f"{label}: layer_types holds {kind!r}; only full_attention is supported")
+    recurrent = _recurrent_layers(parsed, hybrid, label)
+    experts = None if dense else _expert_spec(parsed, hybrid, label)
+    needs_dense = experts is None or len(experts.layers) < parsed.num_hidden_layers
     heads, kv_heads = parsed.num_attention_heads, parsed.num_key_value_heads
     head_dim = getattr(parsed, "head_dim", None) or parsed.hidden_size // heads
     if heads % kv_heads or head_dim % 2:
@@ -85,12 +156,12 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
             f"and head_dim ({head_dim}) must be even"
         )
     positions = whole_number(parsed.max_position_embeddings, "max_position_embeddings", label, low=2)
-    rope = Rope.from_config(parsed, head_dim, label)
+    rope = Rope.from_config(parsed, head_dim, label, partial=hybrid)
     attention_bias = family != "qwen2" and bool(parsed.attention_bias)
     return ModelSpec(
         vocab_size=parsed.vocab_size,
         hidden_size=parsed.hidden_size,
-        intermediate_size=parsed.intermediate_size,
+        intermediate_size=_size(parsed, "intermediate_size", label) if needs_dense else 0,
         layers=parsed.num_hidden_layers,
         heads=heads,
         kv_heads=kv_heads,
@@ -98,11 +169,54 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
         eps=positive_number(parsed.rms_norm_eps, "rms_norm_eps", label),
         rope=rope,
         max_positions=max(positions, rope.stretched_to),
-        qk_norm=family == "qwen3",
+        qk_norm=family.startswith("qwen3"),
         qkv_bias=family == "qwen2" or attention_bias,
         out_bias=attention_bias,
         mlp_bias=family == "llama" and bool(parsed.mlp_bias),
         tied=bool(parsed.tie_word_embeddings),
+        norm_offset=float(hybrid),
+        output_gate=hybrid,
+        recurrent=recurrent,
+        delta=_delta_shape(parsed, label) if recurrent else None,
+        experts=experts,
+    )
+
+
+def _size(parsed: Any, key: str, label: str, high: int = _MAX_SIZE) -> int:
+    return whole_number(getattr(parsed, key), key, label, 1, high)
+
+
+def _recurrent_layers(parsed: Any, hybrid: bool, label: str) -> frozenset[int]:
+    kinds = getattr(parsed, "layer_types", None) or ["full_attention"] * parsed.num_hidden_layers
+    supported = ("full_attention", "linear_attention") if hybrid else ("full_attention",)
+    for kind in kinds:
+        if kind not in supported:
+            raise CheckpointError(f"{label}: layer_types holds {kind!r}; it may hold only {' and '.join(supported)}")
+    if len(kinds) != parsed.num_hidden_layers or "full_attention" not in kinds:
+        raise CheckpointError(f"{label}: layer_types must have an entry for each layer, and one full_attention or more")
+    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "linear_attention")
+
+
+def _delta_shape(parsed: Any, label: str) -> DeltaShape:
+    shape = DeltaShape(*(_size(parsed, f"linear_{key}", label, 256) for key in _DELTA_SIZES))
+    whole_number(shape.conv_size, "linear_conv_kernel_dim", label, 2, 8)
+    if shape.value_heads % shape.key_heads:
+        raise CheckpointError(
+            f"{label}: linear_num_key_heads ({shape.key_heads}) must divide linear_num_value_heads ({shape.value_heads})"
+        )
+    return shape
+
+
+def _expert_spec(parsed: Any, hybrid: bool, label: str) -> ExpertSpec:
+    count = _size(parsed, "num_experts", label, 4096)
+    step, dense = (1, []) if hybrid else (_size(parsed, "decoder_sparse_step", label), parsed.mlp_only_layers)
+    return ExpertSpec(
+        layers=frozenset(range(step - 1, parsed.num_hidden_layers, step)) - set(dense),
+        count=count,
+        top=_size(parsed, "num_experts_per_tok", label, count),
+        width=_size(parsed, "moe_intermediate_size", label),
+        shared_width=_size(parsed, "shared_expert_intermediate_size", label) if hybrid else 0,
+        normalise=hybrid or parsed.norm_topk_prob,
     )
 
 

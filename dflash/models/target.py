@@ -17,7 +17,7 @@ class Target(nn.Module):
         self.spec = spec
         self.embed_tokens = Linear(spec.hidden_size, spec.vocab_size)
         self.layers = nn.ModuleList(DecoderLayer(spec, index) for index in range(spec.layers))
-        self.norm = Norm(spec.hidden_size, spec.eps)
+        self.norm = Norm(spec.hidden_size, spec.eps, spec.norm_offset)
         self.lm_head = None if spec.tied else Linear(spec.hidden_size, spec.vocab_size)
 
     @property

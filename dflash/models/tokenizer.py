@@ -47,10 +47,12 @@ class Tokenizer:
         backend = _load_backend(source) if any(source.has(file) for file in _VOCABULARIES) else None
         ids = [] if backend is None or backend.eos_token_id is None else [backend.eos_token_id]
         for file in filter(source.has, ("config.json", "generation_config.json")):
-            value = source.json(file).get("eos_token_id")
-            ids += value if isinstance(value, list) else [] if value is None else [value]
-            if not all(is_integer(token) for token in ids):
-                raise CheckpointError(f"{source.label}: eos_token_id in {file} is {value!r}, not token ids")
+            config = source.json(file)
+            for keys in (config, config.get("text_config")):
+                value = keys.get("eos_token_id") if isinstance(keys, dict) else None
+                ids += value if isinstance(value, list) else [] if value is None else [value]
+                if not all(is_integer(token) for token in ids):
+                    raise CheckpointError(f"{source.label}: eos_token_id in {file} is {value!r}, not token ids")
         return cls(backend, frozenset(ids))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:

@@ -16,18 +16,19 @@ class Rotation:
 
     def __init__(self, positions: Tensor, frequencies: Tensor, scale: float) -> None:
         self.positions = positions  # [rows]
-        self.frequencies = frequencies  # [head_dim / 2], float32
+        self.frequencies = frequencies  # [pairs], float32
         self.scale = scale
         self._cos_sin: tuple[Tensor, Tensor] | None = None
 
     def apply(self, x: Tensor) -> Tensor:
-        """Rotates `[rows, heads, head_dim]`; channel `i` pairs with `i + head_dim / 2`."""
+        """Rotates `[rows, heads, head_dim]`; channel `i` pairs with `i + pairs`, and later channels stay."""
         if self._cos_sin is None:
             angles = self.positions[:, None, None].float() * self.frequencies
             self._cos_sin = angles.cos() * self.scale, angles.sin() * self.scale
         cos, sin = self._cos_sin
-        low, high = x.chunk(2, dim=-1)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+        pairs = len(self.frequencies)
+        low, high, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+        return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)
 
 
 class Heads(NamedTuple):
@@ -47,14 +48,18 @@ class HeadSpec:
     k_norm: Tensor | None
     eps: float
     rotation: Rotation
+    norm_offset: float = 0.0
+    gated: bool = False  # each query is followed by its head's output gate
 
 
 def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -> Heads:
-    """Partials `[splits, rows, (q_heads + 2 kv_heads) * head_dim]` to three tensors `[rows, heads, head_dim]`."""
+    """Partials `[splits, rows, queries + keys + values]` to three tensors `[rows, heads, head_dim]`."""
     heads = total(qkv).unflatten(-1, (-1, spec.head_dim))
-    q, k, v = heads.split([spec.q_heads, spec.kv_heads, spec.kv_heads], dim=1)
+    q, k, v = heads.split([spec.q_heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads], dim=1)
+    if spec.gated:
+        q = q[:, ::2]
     if spec.q_norm is not None and spec.k_norm is not None:
-        q, k = rms_norm(q, spec.q_norm, spec.eps), rms_norm(k, spec.k_norm, spec.eps)
+        q, k = (rms_norm(x, norm, spec.eps, spec.norm_offset) for x, norm in ((q, spec.q_norm), (k, spec.k_norm)))
     dtype = dtype or qkv.dtype
     return Heads(spec.rotation.apply(q).to(dtype), spec.rotation.apply(k).to(dtype), v.to(dtype))
 
@@ -74,3 +79,10 @@ def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor
     places = addresses.clamp(min=0)
     cache.index_copy_(1, places, fresh.where(addresses[:, None, None] >= 0, cache[:, :1]))
     return q
+
+
+@op
+def gate_heads(attended: Tensor, qkv: Tensor, head_dim: int) -> Tensor:
+    """Scales attention's output `[rows, heads * head_dim]` by the sigmoid of the gates in a gated QKV product."""
+    gates = total(qkv[..., : 2 * attended.shape[1]]).unflatten(-1, (-1, 2, head_dim))[:, :, 1].flatten(1)
+    return (attended * gates.float().sigmoid()).to(attended.dtype)

@@ -81,9 +81,9 @@ def test_a_damaged_tensor_is_named(spare, refusal, role, name, damage):
         ("target", "model.layers.0.self_attn.q_proj.bias", "no use for"),
         ("target", "model.layers.3.input_layernorm.weight", "no use for"),
         ("draft", "layers.0.attention_conv.base_kernel", "no use for"),
-        ("draft", "lm_head.weight", "own head"),
-        ("draft", "embed_tokens.weight", "own head or embedding"),
-        ("draft", "d2t", "own head"),
+        ("draft", "lm_head.weight", "no use for"),
+        ("draft", "embed_tokens.weight", "no use for"),
+        ("draft", "d2t", "no use for"),
     ],
 )
 def test_an_added_tensor_is_named(spare, refusal, role, name, words):

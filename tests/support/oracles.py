@@ -3,12 +3,14 @@
 from functools import cache
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 @cache
 def plain_model(target):
-    return AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32).eval().requires_grad_(False)
+    multimodal = hasattr(AutoConfig.from_pretrained(target), "vision_config")
+    loader = AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+    return loader.from_pretrained(target, dtype=torch.float32).eval().requires_grad_(False)
 
 
 def plain(target, prompt, count):

@@ -16,14 +16,14 @@ def load_total(at, stride, inside, SPLITS: tl.constexpr):
 
 @triton.jit
 def _add_norm(
-    partials, residual, weight, normed, stream, split_stride, eps,
+    partials, residual, weight, normed, stream, split_stride, eps, offset,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + column
     follow(PDL)
-    scale = tl.load(weight + column, inside, other=0.0).to(tl.float32)
+    scale = offset + tl.load(weight + column, inside, other=0.0).to(tl.float32)
     x = load_total(partials + at, split_stride, inside, SPLITS)
     if residual is not None:
         x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
@@ -33,11 +33,13 @@ def _add_norm(
     tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale, inside)
 
 
-def add_norm(partials: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_norm(
+    partials: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
     splits, rows, width = partials.shape
     normed, stream = weight.new_empty(rows, width), weight.new_empty(rows, width)
     _add_norm[(rows,)](
-        partials.contiguous(), residual, weight, normed, stream, rows * width, eps,
+        partials.contiguous(), residual, weight, normed, stream, rows * width, eps, offset,
         WIDTH=width, BLOCK=padded(width), SPLITS=splits,
         num_warps=min(16, max(1, padded(width) // 256)), **chained(weight.device),
     )  # fmt: skip

@@ -1,0 +1,322 @@
+"""One program holds one value head's matrix in registers, and walks a request's rows in tiles.
+
+Products take their operands in the model's dtype and sum in float32. The matrix is always the left operand, since
+that side must be wide: so values, updates and outputs have a row's channels down a column.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.ops.address import Rows
+from dflash.ops.delta import DeltaWeights, Journal, States
+from dflash.ops.kernels.launch import blocks, chained, follow, padded
+from dflash.ops.kernels.norm import load_total
+
+TILE = tl.constexpr(16)
+
+
+@triton.jit
+def _dot(a, b):
+    return tl.dot(a, b, input_precision="ieee")
+
+
+@triton.jit
+def _inputs(column, tail, row, inside, split_stride, WIDTH, HEAD, CONV, SPLITS):
+    """The convolution's inputs at a request's rows `row`, rounded as a tail holds them. Rows below 0 are its tail."""
+    x = load_total(column + row.to(tl.int64) * WIDTH, split_stride, inside & (row >= 0), SPLITS)
+    old = tl.load(tail + (row + CONV - 1) * HEAD, inside & (row < 0), other=0.0)
+    return tl.where(row >= 0, x.to(old.dtype), old)
+
+
+@triton.jit
+def _convolve(projected, conv, tail, row, stop, split_stride, DIM, BLOCK, WIDTH, HEAD, CHANNELS, CONV, SPLITS):
+    """`DIM` channels from where the pointers stand. Returns the result and the rows' own inputs."""
+    d = tl.arange(0, BLOCK)[None, :] + 0 * row
+    inside = (row < stop) & (d < DIM)
+    mixed = tl.zeros((TILE, BLOCK), tl.float32)
+    for tap in tl.static_range(CONV):
+        x = _inputs(projected + d, tail + d, row + tap + 1 - CONV, inside, split_stride, WIDTH, HEAD, CONV, SPLITS)
+        mixed += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + d, d < DIM, other=0.0).to(tl.float32)
+    return mixed * tl.sigmoid(mixed), x
+
+
+@triton.jit
+def _inverse(upper):
+    """Of the identity plus a strict upper triangle, by joining diagonal blocks in pairs: a power series would cancel."""
+    apart = tl.arange(0, TILE)[:, None] ^ tl.arange(0, TILE)[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -upper, 0.0))
+    for level in tl.static_range(1, 4):
+        inverse -= _dot(_dot(inverse, tl.where(apart >> level == 1, upper, 0.0)), inverse)
+    return inverse
+
+
+@triton.jit
+def _delta_rule(matrix, q, k, v, beta, g):
+    """A tile's `S q` and `u`, both `[value channels, rows]`. All its inputs are finite."""
+    j, i = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
+    decayed = tl.cumsum(g, 0)
+    between = tl.exp(tl.where(j <= i, decayed[None, :] - decayed[:, None], float("-inf")))
+    solver = _inverse(tl.where(j < i, _dot(k, tl.trans(k)) * between * beta[None, :], 0.0))
+    rounded, left = matrix.to(k.dtype), tl.exp(decayed)[None, :]
+    errors = (tl.trans(v) - left * _dot(rounded, tl.trans(k))) * beta[None, :]
+    u = _dot(errors.to(k.dtype), solver.to(k.dtype)).to(k.dtype)
+    return left * _dot(rounded, tl.trans(q)) + _dot(u, (_dot(k, tl.trans(q)) * between).to(k.dtype)), u
+
+
+@triton.jit
+def _advanced(matrix, k, u, g):
+    whole = tl.sum(g)
+    faded = u * tl.exp(whole - tl.cumsum(g, 0))[None, :]
+    return tl.dot(faded.to(k.dtype), k, matrix * tl.exp(whole), input_precision="ieee")
+
+
+@triton.jit
+def _store_rows(at, x, row, stop, DIM, STRIDE):
+    d = tl.arange(0, x.shape[1])[None, :]
+    tl.store(at + row * STRIDE + d, x, (row < stop) & (d < DIM))
+
+
+@triton.jit
+def _cells(DK, DV, BK, BV):
+    v, k = tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
+    return v * DK + k, (v < DV) & (k < DK)
+
+
+@triton.jit
+def _next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS):
+    """The next save, in the order of rows and then of entries: after how many rows, its entry, and into which state.
+
+    The request's own state is entry `MARKS`, and so the last: until then its old tail can be read.
+    """
+    entry = tl.arange(0, MARKS)
+    due = tl.load(mark_positions + slot * MARKS + entry) - length
+    waiting = (due > 0) & (due <= count) & (due * (MARKS + 1) + entry > done * (MARKS + 1) + served)
+    first = tl.min(tl.where(waiting, due * (MARKS + 1) + entry, count * (MARKS + 1) + MARKS)).to(tl.int32)
+    served = first % (MARKS + 1)
+    marked = tl.load(mark_states + slot * MARKS + served % MARKS)
+    return first // (MARKS + 1), served, tl.where(served < MARKS, marked, own)
+
+
+@triton.jit
+def _save(matrices, tails, index, matrix, tail, DK, DV, BK, BV, CONV):
+    """`index` counts heads from the start of the pool."""
+    cell, in_matrix = _cells(DK, DV, BK, BV)
+    tl.debug_barrier()  # other threads may still be reading the old tail
+    tl.store(matrices + index * DV * DK + cell, matrix, in_matrix)
+    row = tl.arange(0, tail.shape[0])[:, None]
+    _store_rows(tails + index * (CONV - 1) * (2 * DK + DV), tail, row, CONV - 1, 2 * DK + DV, 2 * DK + DV)
+
+
+@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_rows"])
+def _mix(
+    projected, conv, a_log, dt_bias, norm, out, matrices, tails, of_slot, mark_positions, mark_states,
+    slots, starts, lengths, inputs, keys, updates, decays, layer, layers, most, all_rows, journal_rows, eps,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, CONV: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, BT: tl.constexpr, BH: tl.constexpr, MARKS: tl.constexpr,
+    SPLITS: tl.constexpr, ONE_TILE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """With `starts` it saves states, and with a journal it fills that. Without `slots` it starts from zeros."""
+    HEAD: tl.constexpr = 2 * DK + DV
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
+    WIDTH: tl.constexpr = CHANNELS + HEADS * DV + 2 * HEADS
+    head, request = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    q_at = head // (HEADS // KEY_HEADS) * DK
+    k_at, v_at = KEY_HEADS * DK + q_at, 2 * KEY_HEADS * DK + head * DV
+    split_stride = all_rows.to(tl.int64) * WIDTH
+    dv = tl.arange(0, BV)[None, :]
+    speed, bias = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.load(dt_bias + head).to(tl.float32)
+    scale = tl.load(norm + dv, dv < DV, other=0.0).to(tl.float32)
+    follow(PDL)
+
+    start, count = request * most, most
+    if starts is not None:
+        start = tl.load(starts + request)
+        count = (tl.load(starts + request + 1) - start).to(tl.int32)
+    projected += start * WIDTH
+    out += (start * HEADS + head) * DV
+    if slots is not None:
+        slot = tl.load(slots + request)
+        own = tl.load(of_slot + slot)
+        index = (own * layers + layer) * HEADS + head
+        cell, in_matrix = _cells(DK, DV, BK, BV)
+        matrix = tl.load(matrices + index * DV * DK + cell, in_matrix, other=0.0)
+        tail = tails + index * (CONV - 1) * HEAD
+    else:
+        matrix, tail = tl.zeros((BV, BK), tl.float32), tails
+
+    done, served = 0, -1
+    while served < MARKS:
+        if starts is not None:
+            stop, served, place = _next_save(
+                mark_positions, mark_states, slot, tl.load(lengths + slot), own, count, done, served, MARKS
+            )
+        else:
+            stop, served = count, served + MARKS + 1
+        for first in range(done, stop, TILE):
+            t = first + tl.arange(0, TILE)
+            row = t[:, None]
+            q, raw_q = _convolve(
+                projected + q_at, conv + q_at, tail, row, stop, split_stride,
+                DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
+            )  # fmt: skip
+            k, raw_k = _convolve(
+                projected + k_at, conv + k_at, tail + DK, row, stop, split_stride,
+                DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
+            )  # fmt: skip
+            v, raw_v = _convolve(
+                projected + v_at, conv + v_at, tail + 2 * DK, row, stop, split_stride,
+                DV, BV, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
+            )  # fmt: skip
+            gates = projected + t.to(tl.int64) * WIDTH + CHANNELS
+            z = load_total(gates[:, None] + head * DV + dv, split_stride, (row < stop) & (dv < DV), SPLITS)
+            beta = tl.sigmoid(load_total(gates + HEADS * DV + head, split_stride, t < stop, SPLITS))
+            a = load_total(gates + HEADS * DV + HEADS + head, split_stride, t < stop, SPLITS) + bias
+            g = tl.where(t < stop, speed * tl.where(a > 20, a, tl.log(1 + tl.exp(a))), 0.0)
+
+            # Zero times NaN is NaN, so a triangular product would carry a bad row to the rows before it.
+            q_size, k_size = tl.sum(q * q, 1), tl.sum(k * k, 1)
+            sound = q_size + k_size + tl.sum(v * v, 1) + beta - g < float("inf")
+            q = tl.where(sound[:, None], q * tl.rsqrt((q_size + 1e-6) * DK)[:, None], 0.0).to(raw_q.dtype)
+            k = tl.where(sound[:, None], k * tl.rsqrt(k_size + 1e-6)[:, None], 0.0).to(raw_k.dtype)
+            v = tl.where(sound[:, None], v, 0.0)
+            read, u = _delta_rule(matrix, q, k, v, tl.where(sound, beta, 0.0), tl.where(sound, g, 0.0))
+            g = tl.where(sound, g, float("nan"))
+
+            read = tl.trans(read)
+            inverse = tl.where(tl.cumsum(g, 0) <= 0, tl.rsqrt(tl.sum(read * read, 1) / DV + eps), float("nan"))
+            _store_rows(out, read * inverse[:, None] * scale * z * tl.sigmoid(z), row, stop, DV, HEADS * DV)
+            if inputs is not None:
+                entry = ((request * layers + layer) * HEADS + head) * journal_rows
+                _store_rows(inputs + entry * HEAD, raw_q, row, stop, DK, HEAD)
+                _store_rows(inputs + entry * HEAD + DK, raw_k, row, stop, DK, HEAD)
+                _store_rows(inputs + entry * HEAD + 2 * DK, raw_v, row, stop, DV, HEAD)
+                _store_rows(keys + entry * DK, k, row, stop, DK, DK)
+                _store_rows(updates + entry * DV, tl.trans(u), row, stop, DV, DV)
+                tl.store(decays + entry + t, g, t < stop)
+            if not ONE_TILE:
+                matrix = _advanced(matrix, k, u, g)
+        done = stop
+        if starts is not None:
+            back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
+            channel = c + tl.where(c < DK, q_at, tl.where(c < 2 * DK, k_at - DK, v_at - 2 * DK))
+            latest = _inputs(
+                projected + channel, tail + c, stop + back + 1 - CONV, (back < CONV - 1) & (c < HEAD), split_stride,
+                WIDTH, HEAD, CONV, SPLITS,
+            )  # fmt: skip
+            _save(matrices, tails, (place * layers + layer) * HEADS + head, matrix, latest, DK, DV, BK, BV, CONV)
+
+
+@triton.jit(do_not_specialize=["journal_rows"])
+def _commit(
+    counts, matrices, tails, of_slot, mark_positions, mark_states, slots, lengths, inputs, keys, updates, decays,
+    journal_rows,
+    DK: tl.constexpr, DV: tl.constexpr, CONV: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, BT: tl.constexpr, BH: tl.constexpr, MARKS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    HEAD: tl.constexpr = 2 * DK + DV
+    head, heads, request = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)  # heads of all layers
+    follow(PDL)
+    count = tl.load(counts + request).to(tl.int32)
+    if count <= 0:
+        return
+    slot = tl.load(slots + request)
+    own, length = tl.load(of_slot + slot), tl.load(lengths + slot)
+    entry = (request * heads + head) * journal_rows
+    cell, in_matrix = _cells(DK, DV, BK, BV)
+    matrix = tl.load(matrices + (own * heads + head) * DV * DK + cell, in_matrix, other=0.0)
+    tail = tails + (own * heads + head) * (CONV - 1) * HEAD
+    dk, dv = tl.arange(0, BK)[None, :], tl.arange(0, BV)[None, :]
+    back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
+    done, served = 0, -1
+    while served < MARKS:
+        stop, served, place = _next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS)
+        for first in range(done, stop, TILE):
+            t = first + tl.arange(0, TILE)
+            row = t[:, None]
+            k = tl.load(keys + (entry + row) * DK + dk, (row < stop) & (dk < DK), other=0.0)
+            u = tl.load(updates + (entry + row) * DV + dv, (row < stop) & (dv < DV), other=0.0)
+            matrix = _advanced(matrix, k, tl.trans(u), tl.load(decays + entry + t, t < stop, other=0.0))
+        done = stop
+        inside = (back < CONV - 1) & (c < HEAD)
+        latest = _inputs(inputs + entry * HEAD + c, tail + c, stop + back + 1 - CONV, inside, 0, HEAD, HEAD, CONV, 1)
+        _save(matrices, tails, place * heads + head, matrix, latest, DK, DV, BK, BV, CONV)
+
+
+@triton.jit(do_not_specialize_on_alignment=["places", "sources"])
+def _copy_states(pool, places, sources, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    follow(PDL)
+    place, source = tl.load(places + tl.program_id(1)), tl.load(sources + tl.program_id(1))
+    if place != source:
+        n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(pool + source * SIZE + n, n < tl.where(source > 0, SIZE, 0), other=0.0)
+        tl.store(pool + place * SIZE + n, x, n < SIZE)
+
+
+def _sizes(key_dim: int, value_dim: int, conv_size: int) -> dict[str, int]:
+    wide, tall = max(16, padded(key_dim)), max(16, padded(value_dim))
+    return {
+        "DK": key_dim, "DV": value_dim, "CONV": conv_size,
+        "BK": wide, "BV": tall, "BT": padded(conv_size - 1), "BH": padded(2 * key_dim + value_dim),
+        "num_warps": 8 if tall >= 128 else 4, "num_stages": 1,
+    }  # fmt: skip
+
+
+def _launch(
+    projected: Tensor,
+    weights: DeltaWeights,
+    layer: int,
+    states: States | None,
+    rows: Rows | None,
+    journal: Journal | None,
+    requests: int,
+    most: int,
+) -> Tensor:
+    shape, (splits, all_rows, _) = weights.shape, projected.shape
+    out = weights.conv.new_empty(all_rows, shape.value_heads * shape.value_dim)
+    if states and rows:
+        cache = (
+            states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
+            rows.slots.contiguous(), None if journal else rows.starts, rows.lengths,
+        )  # fmt: skip
+    else:
+        cache = None, weights.conv.new_zeros(shape.conv_size - 1, shape.head_channels), *[None] * 6
+    _mix[shape.value_heads, requests](
+        projected.contiguous(), weights.conv.permute(2, 1, 0).contiguous(), weights.a_log, weights.dt_bias, weights.norm,
+        out, *cache, *(journal or [None] * 4), layer, states.matrices.shape[1] if states else 1, most, all_rows,
+        journal.decays.shape[3] if journal else 0, weights.eps,
+        KEY_HEADS=shape.key_heads, HEADS=shape.value_heads, MARKS=states.mark_states.shape[1] if states else 1,
+        SPLITS=splits, ONE_TILE=journal is not None and most <= TILE.value,
+        **_sizes(shape.key_dim, shape.value_dim, shape.conv_size), **chained(out.device),
+    )  # fmt: skip
+    return out
+
+
+def verify_blocks(
+    projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows, journal: Journal
+) -> Tensor:
+    return _launch(projected, weights, layer, states, rows, journal, len(rows.slots), rows.most)
+
+
+def scan_chunks(projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows) -> Tensor:
+    return _launch(projected, weights, layer, states, rows, None, len(rows.slots), rows.most)
+
+
+def scan_sequences(projected: Tensor, weights: DeltaWeights, sequences: int) -> Tensor:
+    return _launch(projected, weights, 0, None, None, None, sequences, projected.shape[1] // sequences)
+
+
+def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) -> None:
+    _, layers, heads, value_dim, key_dim = states.matrices.shape
+    _commit[layers * heads, len(counts)](
+        counts.contiguous(), states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
+        rows.slots.contiguous(), rows.lengths, *journal, journal.decays.shape[3], MARKS=states.mark_states.shape[1],
+        **_sizes(key_dim, value_dim, states.tails.shape[3] + 1), **chained(counts.device),
+    )  # fmt: skip
+
+
+def copy_states(pool: Tensor, places: Tensor, sources: Tensor) -> None:
+    size = pool.stride(0)
+    _copy_states[blocks(size, 4096), len(places)](
+        pool, places.contiguous(), sources.contiguous(), SIZE=size, BLOCK=4096, **chained(pool.device)
+    )

@@ -1,0 +1,147 @@
+"""A *pair* is a row with one of its choices, numbered `choice * rows + row`.
+
+The pairs are listed by expert, and each list is cut into tiles. The grid has room for the most tiles that there can
+be, and a program finds its own from the lists' lengths, so no shape depends on the routing.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dflash.ops.experts import ExpertWeights, Routing
+from dflash.ops.kernels.launch import blocks, chained, follow, padded
+from dflash.ops.kernels.norm import load_total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _route(
+    scores, experts, shares, rows,
+    EXPERTS: tl.constexpr, SHARED: tl.constexpr, TOP: tl.constexpr, NORMALISE: tl.constexpr, SPLITS: tl.constexpr,
+    BE: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0)
+    e, choice = tl.arange(0, BE), tl.arange(0, BT)
+    at, split_stride = scores + row * (EXPERTS + SHARED), rows * (EXPERTS + SHARED)
+    follow(PDL)
+    x = tl.where(e < EXPERTS, load_total(at + e, split_stride, e < EXPERTS, SPLITS), float("-inf"))
+    gate = load_total(at + EXPERTS + 0 * choice, split_stride, choice < TOP + SHARED, SPLITS) if SHARED else 0.0
+    chances = tl.exp(x - tl.max(x))
+    whole = tl.sum(chances)
+    left = tl.where(e < EXPERTS, tl.where(chances >= 0, chances, 0.0), -1.0)
+    chosen, share = tl.full((BT,), EXPERTS, tl.int32), tl.zeros((BT,), tl.float32)
+    for turn in tl.static_range(TOP):
+        best = tl.max(left)
+        expert = tl.min(tl.where(left == best, e, BE))
+        chosen, share = tl.where(choice == turn, expert, chosen), tl.where(choice == turn, best, share)
+        left = tl.where(e == expert, -1.0, left)
+    share /= whole
+    if NORMALISE:
+        share /= tl.sum(share)
+    if SHARED:
+        share = tl.where(choice == TOP, tl.sigmoid(gate), share)
+    tl.store(experts + choice * rows + row, chosen, choice < TOP + SHARED)
+    tl.store(shares + choice * rows + row, share, choice < TOP + SHARED)
+
+
+@triton.jit(do_not_specialize=["rows", "pairs"])
+def _list_pairs(experts, lists, lengths, rows, pairs, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    expert = tl.program_id(0)
+    follow(PDL)
+    length = 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + tl.arange(0, BLOCK)
+        mine = tl.load(experts + pair, pair < pairs, other=-1) == expert
+        tl.store(lists + expert * rows + length + tl.cumsum(mine.to(tl.int32), 0) - 1, pair, mine)
+        length += tl.sum(mine.to(tl.int32))
+    tl.store(lengths + expert, length)
+
+
+@triton.jit
+def _product(x_rows, weight, out_rows, real, share, N, K, GATED, BM, BN, BK):
+    """`BN` outputs for a tile. Lanes past an edge read a valid row again; their sums are not stored."""
+    n = tl.program_id(1) * BN + tl.arange(0, BN)
+    k = tl.arange(0, BK)
+    w_at = weight + (n % N)[:, None] * K + k[None, :]
+    x_at = x_rows[None, :] + k[:, None]
+    acc = tl.zeros((BN, BM), tl.float32)
+    up = tl.zeros((BN, BM), tl.float32)
+    for done in range(0, K, BK):
+        inside = k < (BK if K % BK == 0 else K - done)
+        xs = tl.load(x_at + done, inside[:, None], other=0.0)
+        acc = tl.dot(tl.load(w_at + done, inside[None, :], other=0.0), xs, acc, input_precision="ieee")
+        if GATED:
+            up = tl.dot(tl.load(w_at + N * K + done, inside[None, :], other=0.0), xs, up, input_precision="ieee")
+    acc = acc * tl.sigmoid(acc) * up if GATED else acc * share[None, :]
+    tl.store(out_rows[None, :] + n[:, None], acc, real[None, :] & (n[:, None] < N))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _grouped(
+    x, weight, shared, out, lists, lengths, shares, rows,
+    EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SHARED_N: tl.constexpr, SHARED_K: tl.constexpr,
+    GATED: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The gated product reads rows, and the other reads pairs. Both write pairs."""
+    tile, e = tl.program_id(0), tl.arange(0, BE)
+    follow(PDL)
+    length = tl.load(lengths + e, e < (EXPERTS if shared is None else EXPERTS + 1), other=0)
+    tiles = tl.cdiv(length, BM)
+    passed = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(passed.to(tl.int32))
+    if expert == BE:
+        return
+    place = (tile - tl.sum(tl.where(passed, tiles, 0))) * BM + tl.arange(0, BM)
+    real = place < tl.load(lengths + expert)
+    pair = tl.load(lists + expert * rows + place, real, other=0)
+    share = tl.load(shares + pair)
+    x_rows = x + (pair % rows if GATED else pair).to(tl.int64) * (K if K > SHARED_K else SHARED_K)
+    out_rows = out + pair.to(tl.int64) * (N if N > SHARED_N else SHARED_N)
+    if expert < EXPERTS:
+        own = weight + expert.to(tl.int64) * ((2 if GATED else 1) * N * K)
+        _product(x_rows, own, out_rows, real, share, N, K, GATED, BM, BN, BK)
+    elif shared is not None:
+        _product(x_rows, shared, out_rows, real, share, SHARED_N, SHARED_K, GATED, BM, BN, BK)
+
+
+def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
+    splits, rows, columns = scores.shape
+    choices = top + columns - experts
+    routing = Routing(*(scores.new_empty(choices, rows, dtype=dtype) for dtype in (torch.int32, torch.float32)))
+    _route[(rows,)](
+        scores.contiguous(), *routing, rows,
+        EXPERTS=experts, SHARED=columns - experts, TOP=top, NORMALISE=normalise, SPLITS=splits,
+        BE=padded(experts), BT=padded(choices), num_warps=1, **chained(scores.device),
+    )  # fmt: skip
+    return routing
+
+
+def _tiling(x: Tensor, pairs_each: float, gated: bool) -> dict[str, int]:
+    """Few rows are bound by reading the weights, and many by arithmetic."""
+    if x.dtype == torch.float32:
+        return {"BM": 16, "BN": 32, "BK": 32, "num_stages": 2}
+    if pairs_each <= 8:
+        return {"BM": 16, "BN": 64, "BK": 64 if gated else 128, "num_stages": 4}
+    if pairs_each <= 64:
+        return {"BM": 64, "BN": 64, "BK": 64, "num_stages": 4}
+    return {"BM": 128, "BN": 128, "BK": 64, "num_stages": 3, "num_warps": 8}
+
+
+def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
+    (choices, rows), (experts, hidden, width) = routing.experts.shape, weights.down.shape
+    shared_width = 0 if weights.shared_down is None else weights.shared_down.shape[1]
+    pairs, groups, launch = choices * rows, experts + (shared_width > 0), chained(x.device)
+    lists, lengths = routing.experts.new_empty(groups, rows), routing.experts.new_empty(groups)
+    _list_pairs[(groups,)](routing.experts, lists, lengths, rows, pairs, BLOCK=256 if pairs <= 256 else 2048, **launch)
+    inner, out = x.new_empty(choices, rows, max(width, shared_width)), x.new_empty(choices, rows, hidden)
+    for gated, source, weight, shared, result, sizes in (
+        (True, x.contiguous(), weights.gate_up, weights.shared_gate_up, inner, (width, hidden, shared_width, hidden)),
+        (False, inner, weights.down, weights.shared_down, out, (hidden, width, hidden, shared_width)),
+    ):
+        tiling = _tiling(x, pairs / groups, gated)
+        tiles = min(groups, pairs) + (pairs // tiling["BM"] if rows > tiling["BM"] else 0)
+        _grouped[tiles, blocks(result.shape[2], tiling["BN"])](
+            source, weight, shared, result, lists, lengths, routing.shares, rows, experts, *sizes,
+            GATED=gated, BE=padded(groups), **tiling, **launch,
+        )  # fmt: skip
+    return out
