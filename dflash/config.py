@@ -40,8 +40,8 @@ class KvCacheConfig:
         page, kernel_page = self.page_sizes
         if page % kernel_page:
             raise OptionError(f"kernel_page_size ({kernel_page}) must divide page_size ({page})")
-        if self.prefix_caching is not None and checks.flag("prefix_caching", self.prefix_caching):
-            raise OptionError("prefix_caching is not supported")
+        if self.prefix_caching is not None:
+            checks.flag("prefix_caching", self.prefix_caching)
 
     @property
     def page_sizes(self) -> tuple[int, int]:

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dflash.cache.pages import SCRATCH_PAGE
 from dflash.cache.plan import CachePlan, PoolPlan
+from dflash.cache.recurrent import RecurrentView
 from dflash.ops.address import PageLayout, Rows, map_addresses, move_rows
 from dflash.ops.attention import Mask, paged_attention
 from dflash.ops.rope import HeadSpec, rope_and_cache
@@ -45,12 +47,17 @@ class PagedView:
     max_keys: int
     positions: Tensor  # [rows]: where each row is stored, which on a tree's branch is not its rotary position
     addresses: Tensor  # [rows]
+    recurrent: RecurrentView | None = None
 
     def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         return rope_and_cache(qkv, spec, self.pool[layer], self.addresses)
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         return paged_attention(self.store(layer, qkv, spec), self.pool[layer], self.rows, self.mask, self.max_keys)
+
+    def recur(self, *arguments: Any) -> Tensor:
+        assert self.recurrent is not None
+        return self.recurrent.recur(*arguments)
 
     def keep(self, path: Tensor) -> None:
         """Moves the accepted rows of a tree to the front of their block."""
@@ -66,6 +73,7 @@ class PagedCache:
 
     def __init__(self, pool: PoolPlan, plan: CachePlan, slots: int, dtype: torch.dtype, device: torch.device) -> None:
         shape = pool.shape
+        assert shape is not None
         self.layout = PageLayout(plan.page_size, plan.kernel_page_size)
         self.pool = torch.empty(
             shape.layers, 2, pool.pages * plan.page_size, shape.kv_heads, shape.head_dim, dtype=dtype, device=device
@@ -75,9 +83,9 @@ class PagedCache:
         )
         self.lengths = torch.zeros(slots, dtype=torch.int64, device=device)
 
-    def reset(self, slots: Tensor) -> None:
-        """Forgets the slots' last requests."""
-        self.lengths.index_fill_(0, slots, 0)
+    def reset(self, slots: Tensor, lengths: Tensor) -> None:
+        """Forgets the slots' last requests. The new ones start with a cached prefix of these lengths."""
+        self.lengths.index_copy_(0, slots, lengths)
         self.table.index_fill_(0, slots, SCRATCH_PAGE)
 
     def assign(self, slots: Tensor, indices: Tensor, pages: Tensor) -> None:

@@ -1,14 +1,11 @@
 """The loop: schedule, launch, and digest the step before."""
 
-import os
 from dataclasses import dataclass
-
-import torch
 
 from dflash.config import EngineOptions
 from dflash.engine.runner import Launch, Runner
 from dflash.engine.scheduler import Scheduler
-from dflash.engine.sizing import plan_for, spare_bytes
+from dflash.engine.sizing import free_bytes, plan_for, spare_bytes
 from dflash.engine.state import Request
 from dflash.errors import OptionError
 from dflash.models.pair import Pair
@@ -18,7 +15,7 @@ from dflash.models.pair import Pair
 class PoolStats:
     name: str
     bytes: int
-    free_bytes: int  # all that no request holds
+    free_bytes: int  # all that no request holds, cached prefixes included
 
 
 @dataclass(frozen=True)
@@ -36,15 +33,19 @@ class Core:
         self.pair = pair
         draft = pair.drafter.spec if pair.drafter else None
         self.plan = plan_for(pair.target.spec, draft, options, pair.dtype, spare_bytes(pair.device))
-        needed = sum(pool.pages * pool.page_bytes for pool in self.plan.pools)
-        if needed > (memory := _memory_of(pair.device)):
+        if self.plan.bytes > (memory := free_bytes(pair.device)):
             raise OptionError(
-                f"the caches would take {needed:,} bytes, and {pair.device} has {memory:,}; "
+                f"the caches would take {self.plan.bytes:,} bytes, and {pair.device} has {memory:,}; "
                 "lower max_bytes or max_seq_len"
             )
         self.runner = Runner(pair, self.plan, options.max_batch)
         self.scheduler = Scheduler(self.plan, options.max_batch, options.max_prefill_tokens)
         self._in_flight: list[Launch] = []
+        self._unfinished: dict[Request, None] = {}  # in the order of their arrival
+
+    def add(self, request: Request) -> None:
+        self._unfinished[request] = None
+        self.scheduler.add(request)
 
     def advance(self) -> None:
         """Launches the next step, and takes in the one before while the device works."""
@@ -66,34 +67,31 @@ class Core:
                 request.nonfinite_drafts += nonfinite_draft
                 request.extend(tokens)
                 if request.finish_reason is not None:
-                    self.scheduler.remove(request)
+                    self._remove(request)
+
+    def _remove(self, request: Request) -> None:
+        del self._unfinished[request]
+        self.scheduler.remove(request)
 
     def _restart(self) -> None:
         """After an interrupt the device's state is unknown. The host's is whole, so the requests resume from it."""
         self._in_flight = []
-        while self.scheduler.running:
-            self.scheduler.preempt()
-        for request in list(self.scheduler.waiting):
-            request.in_flight = 0
-            if request.finish_reason is not None:
-                self.scheduler.remove(request)
+        self._unfinished = {request: None for request in self._unfinished if request.finish_reason is None}
+        self.scheduler.start_over(list(self._unfinished))
 
     def abort(self, request: Request) -> None:
         if request.finish_reason is None:
             request.finish_reason = "abort"
-            self.scheduler.remove(request)
+            self._remove(request)
 
     def stats(self) -> Stats:
-        scheduler = self.scheduler
+        scheduler, memory = self.scheduler, self.scheduler.memory
+        free = [allocator.free for allocator in memory.allocators]
+        if memory.snapshots:
+            free[-1] = memory.snapshots.free
         pools = [
-            PoolStats(pool.shape.name, pool.pages * pool.page_bytes, (allocator.free + 1) * pool.page_bytes)
-            for pool, allocator in zip(self.plan.pools, scheduler.allocators, strict=True)
+            PoolStats(pool.name, pool.bytes, (pages + 1) * pool.page_bytes)
+            for pool, pages in zip(self.plan.pools, free, strict=True)
         ]
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
-        return Stats(pools, len(scheduler.free_slots), running, waiting, scheduler.preemptions, prefix_hit_tokens=0)
-
-
-def _memory_of(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62
+        counts = len(scheduler.free_slots), len(scheduler.running), len(scheduler.waiting)
+        return Stats(pools, *counts, scheduler.preemptions, memory.prefix_hit_tokens)

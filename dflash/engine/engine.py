@@ -2,6 +2,7 @@
 
 import gc
 import os
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any
@@ -59,14 +60,12 @@ class Engine:
 
     def _open(self, options: EngineOptions, pair: Pair | PairSpec | None) -> None:
         try:
-            if not isinstance(pair, Pair):
-                dtype, device = placement(options)
-                spec = pair or PairSpec.read(options.model, options.draft)
-                plan_for(spec.target, spec.draft, options, dtype, 0)  # refuses bad sizes before the weights load
-                pair = spec.build(dtype, device)
-            self._open_core: Core | None = Core(pair, options)
-        except torch.OutOfMemoryError as error:
-            raise OptionError(f"the models and their caches do not fit the device: {error}") from None
+            self._open_core: Core | None = _load(options, pair)
+        except BaseException as error:
+            _drop_tensors_of(error)
+            if isinstance(error, torch.OutOfMemoryError):
+                raise OptionError(f"the models and their caches do not fit the device: {error}") from None
+            raise
         self.options = options
         self._issued = 0
         self._added: dict[int, Request] = {}  # those that `step` reports on
@@ -120,7 +119,7 @@ class Engine:
     def add(self, prompt: Prompt | Conversation, params: SamplingParams | None = None, **template_kwargs: Any) -> int:
         """Queues a request and returns its id. `step` reports on it."""
         request = self._request(prompt_ids(self.pair, prompt, template_kwargs), params)
-        self._core.scheduler.add(request)
+        self._core.add(request)
         self._added[request.id] = request
         return request.id
 
@@ -179,7 +178,7 @@ class Engine:
                 raise PromptError(f"prompt {index}: {error}" if len(entries) > 1 else str(error)) from None
         core = self._core
         for request in requests:
-            core.scheduler.add(request)
+            core.add(request)
         try:
             for request in requests:
                 while request.finish_reason is None:
@@ -190,7 +189,7 @@ class Engine:
         return [completion for request in requests if (completion := request.take_piece().completion)]
 
     def _pieces(self, request: Request) -> Iterator[Piece]:
-        self._core.scheduler.add(request)
+        self._core.add(request)
         try:
             while True:
                 while not request.has_news:
@@ -202,3 +201,21 @@ class Engine:
         finally:
             if self._open_core is not None:
                 self._core.abort(request)
+
+
+def _load(options: EngineOptions, pair: Pair | PairSpec | None) -> Core:
+    if not isinstance(pair, Pair):
+        dtype, device = placement(options)
+        spec = pair or PairSpec.read(options.model, options.draft)
+        plan_for(spec.target, spec.draft, options, dtype, 0)  # refuses bad sizes before the weights load
+        pair = spec.build(dtype, device)
+    return Core(pair, options)
+
+
+def _drop_tensors_of(error: BaseException) -> None:
+    """A traceback keeps its frames' variables alive, and with them the weights, for as long as the caller keeps it."""
+    for cause in filter(None, (error, error.__context__)):
+        traceback.clear_frames(cause.__traceback__)
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from dflash.cache.paged import Batch, DraftContext, PagedCache
 from dflash.cache.plan import CachePlan
+from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
 from dflash.engine.graphs import StepGraphs, bucket_for
-from dflash.engine.scheduler import Chunk, Work
+from dflash.engine.sizing import largest_batch
+from dflash.engine.speculator import Speculator
 from dflash.engine.state import Request
-from dflash.engine.step import Decoder, Speculator
+from dflash.engine.step import Decoder
 from dflash.engine.transfer import Download, stage, upload
+from dflash.engine.work import Admission, Chunk, Work
 from dflash.models.pair import Pair
 from dflash.sampling.sampler import knobs_of
 
@@ -47,13 +50,19 @@ class Launch:
 
 class Runner:
     def __init__(self, pair: Pair, plan: CachePlan, max_batch: int) -> None:
-        self.plan, self.max_batch, self.device = plan, max_batch, pair.device
-        table = SlotTable(max_batch, self.device)
-        rest = plan, max_batch + 1, pair.dtype, self.device
-        speculator = None
+        self.plan, self.max_batch, self.device = plan, largest_batch(plan, max_batch), pair.device
+        table, spec = SlotTable(max_batch, self.device), pair.target.spec
+        slots, place = max_batch + 1, (pair.dtype, self.device)
+        speculator = recurrent = None
         if pair.drafter:
-            speculator = Speculator(pair.drafter, pair.target, DraftContext(plan.pools[1], *rest), plan.rows)
-        self.decoder = Decoder(pair.target, PagedCache(plan.pools[0], *rest), table, speculator)
+            contexts = {pool.window: DraftContext(pool, plan, slots, *place) for pool in plan.paged[1:]}
+            speculator = Speculator(pair.drafter, pair.target, contexts, plan.rows)
+        if spec.delta and plan.states:
+            sizes = spec.recurrent_layers, plan.states.pages, slots, self.max_batch, plan.rows
+            recurrent = RecurrentCache(spec.delta, *sizes, *place)
+        self.decoder = Decoder(
+            pair.target, PagedCache(plan.pools[0], plan, slots, *place), table, speculator, recurrent
+        )
         self.graphs: StepGraphs | None = None
         if self.device.type == "cuda":
             step = partial(self.decoder.step, max_keys=plan.max_seq_len + plan.rows)
@@ -73,6 +82,8 @@ class Runner:
             for cache, new_pages in zip(self.decoder.caches, work.new_pages, strict=True):
                 if new_pages:
                     cache.assign(*upload(new_pages, self.device).T)
+            if work.marks and self.decoder.recurrent:
+                self.decoder.recurrent.mark(*upload([(*at, *mark) for at, mark in work.marks.items()], self.device).T)
             if work.decoding:
                 launches.append(self._decode(work.decoding))
             if work.chunks:
@@ -86,13 +97,18 @@ class Runner:
                 for size in sorted({bucket_for(n + 1, self.max_batch) for n in range(self.max_batch)}, reverse=True):
                     self._step([self.decoder.table.dummy_slot] * size, sampled, self.plan.rows)
 
-    def _admit(self, requests: list[Request]) -> None:
+    def _admit(self, admitted: list[Admission]) -> None:
         table, vocabulary = self.decoder.table, self.decoder.target.spec.vocab_size
-        slots, table_room, seeds = upload([(r.slot, r.limit, r.seed) for r in requests], self.device).T
-        table.room[slots], table.seeds[slots] = table_room, seeds
-        table.knobs[slots] = upload([knobs_of(r.params, vocabulary) for r in requests], self.device, np.float32)
+        rows = [(a.slot, a.state, a.snapshot, a.cached, a.request.limit - a.cached, a.request.seed) for a in admitted]
+        columns = upload(list(zip(*rows, strict=True)), self.device)
+        slots, _, _, cached, room, seeds = columns
+        table.room[slots], table.seeds[slots] = room, seeds
+        table.knobs[slots] = upload([knobs_of(a.request.params, vocabulary) for a in admitted], self.device, np.float32)
         for cache in self.decoder.caches:
-            cache.reset(slots)
+            cache.reset(slots, cached)
+        if self.decoder.recurrent:
+            for one in columns[:3].split(1, dim=1):  # in turn: one request's snapshot may be the next one's state
+                self.decoder.recurrent.start(*one)
 
     def _decode(self, requests: list[Request]) -> Launch:
         padding = bucket_for(len(requests), self.max_batch) - len(requests)

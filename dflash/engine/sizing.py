@@ -1,9 +1,12 @@
 """From a pair's shapes and the options to a plan for the caches."""
 
+import os
+
 import torch
 
 from dflash.cache.plan import CachePlan, PoolShape, plan_cache
 from dflash.config import EngineOptions
+from dflash.engine.graphs import bucket_for
 from dflash.models.draft_spec import DraftSpec
 from dflash.models.spec import ModelSpec
 
@@ -12,18 +15,42 @@ GPU_WORKING_BYTES = 3 * 2**30  # left free for activations, logits and graphs
 GPU_CACHE_SHARE = 0.85  # of what remains
 
 
+def free_bytes(device: torch.device) -> int:
+    """On a CPU, all of its memory: pages cost nothing until they are used."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62
+
+
 def spare_bytes(device: torch.device) -> int:
     """What the caches may take by default, once the weights are loaded."""
-    if device.type != "cuda":
-        return CPU_CACHE_BYTES
-    torch.cuda.empty_cache()
-    return int(GPU_CACHE_SHARE * max(0, torch.cuda.mem_get_info(device)[0] - GPU_WORKING_BYTES))
+    return spare_of(free_bytes(device)) if device.type == "cuda" else CPU_CACHE_BYTES
+
+
+def spare_of(free_gpu_bytes: int) -> int:
+    return int(GPU_CACHE_SHARE * max(0, free_gpu_bytes - GPU_WORKING_BYTES))
 
 
 def plan_for(
     target: ModelSpec, draft: DraftSpec | None, options: EngineOptions, dtype: torch.dtype, spare: int
 ) -> CachePlan:
-    stacks = {"target": target, "draft": draft.stack} if draft else {"target": target}
-    shapes = [PoolShape(name, s.layers, s.kv_heads, s.head_dim, dtype.itemsize) for name, s in stacks.items()]
-    rows = (options.block_size or draft.block_size) if draft else 1
-    return plan_cache(shapes, options, rows, target.max_positions, spare)
+    shapes = [PoolShape("target", target.attention_layers, target.kv_heads, target.head_dim, dtype.itemsize)]
+    rows, state = 1, 0
+    if draft:
+        rows, stack, windows = options.block_size or draft.block_size, draft.stack, [m.window for m in draft.masks]
+        for window in sorted(set(windows), key=bool):
+            name = "draft_window" if window else "draft"
+            shapes.append(
+                PoolShape(name, windows.count(window), stack.kv_heads, stack.head_dim, dtype.itemsize, window)
+            )
+    if target.delta:
+        state = target.delta.state_bytes(target.recurrent_layers, dtype.itemsize)
+        journal = target.delta.journal_bytes(target.recurrent_layers, rows, dtype.itemsize)
+        spare -= min(options.max_batch, spare // (state + journal)) * journal
+    return plan_cache(shapes, options, rows, target.max_positions, spare, state)
+
+
+def largest_batch(plan: CachePlan, max_batch: int) -> int:
+    """With its padding. The recurrent states cap the requests that run at once."""
+    return bucket_for(min(max_batch, plan.states.pages - 1), max_batch) if plan.states else max_batch

@@ -23,21 +23,23 @@ class Request:
 
     # The scheduler's part.
     slot: int | None = None
-    pages: list[list[int]] = field(default_factory=list)  # for each pool
-    capacity: int = 0  # the tokens that those pages hold
+    capacity: int = 0  # how far its pages reach
+    keys: list[bytes] = field(default_factory=list)  # of its full pages
+    published: int = 0  # the pages that the prefix cache has been offered
     unfilled: list[int] = field(default_factory=list)  # the tokens that prefill has yet to take
     in_flight: int = 0  # passes that were launched and whose tokens the host has not seen
 
     _decoded: int = 0  # tokens that `stream` has seen
     _taken: int = 0  # tokens that went out in pieces
 
-    @property
-    def context(self) -> list[int]:
-        """The tokens that the caches hold, as far as the host knows: all but the anchor."""
-        return self.prompt + self.tokens[:-1]
+    def span(self, start: int, end: int) -> list[int]:
+        """The tokens at these positions of prompt and answer."""
+        prompt = len(self.prompt)
+        return self.prompt[start:end] + self.tokens[max(0, start - prompt) : max(0, end - prompt)]
 
     @property
     def length(self) -> int:
+        """What the caches hold after prefill, as far as the host knows: all but the anchor."""
         return len(self.prompt) + max(0, len(self.tokens) - 1)
 
     @property

@@ -4,15 +4,15 @@ The step has fixed shapes, takes nothing but a vector of slots, and reads nothin
 replay it as one graph, and the CPU runs the very same code.
 """
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from dflash.cache.paged import Batch, DraftContext, PagedCache, PagedView
+from dflash.cache.paged import Batch, PagedCache, PagedView
+from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
-from dflash.models.drafter import Drafter
+from dflash.engine.speculator import Speculator
 from dflash.models.target import Target
 from dflash.ops.accept import Accepted, accept
 from dflash.ops.attention import Mask
@@ -22,44 +22,17 @@ from dflash.sampling.tree import Tree
 
 
 @dataclass
-class Speculator:
-    """The drafter with its context."""
-
-    drafter: Drafter
-    target: Target
-    context: DraftContext
-    block_size: int
-
-    def hidden(self, slots: Tensor, anchors: Tensor, max_keys: int) -> Tensor:
-        """`[requests * block_size, hidden]`. The block's own K/V land past `ctx_len`, and are overwritten."""
-        view = self.context.view(Batch.of_blocks(slots, self.block_size, max_keys), Mask(self.drafter.spec.causal))
-        return self.drafter(self.drafter.embed_blocks(self.target, anchors, self.block_size), view.positions, view)
-
-    def propose(self, slots: Tensor, anchors: Tensor, max_keys: int) -> tuple[Tree, Tensor]:
-        """The drafts, and for each request whether its draft logits were not finite."""
-        hidden = self.hidden(slots, anchors, max_keys)
-        drafts = choose_tokens(partial(self.drafter.logits, self.target), hidden, None).view(len(slots), -1)[:, 1:]
-        return Tree.chain(torch.cat((anchors[:, None], drafts.clamp(min=0)), dim=1)), (drafts < 0).any(1)
-
-    def observe(self, batch: Batch, features: Tensor, counts: Tensor) -> None:
-        """Writes the context of all the batch's rows, and keeps the first `counts` of each request."""
-        view = self.context.view(batch, Mask())
-        for layer, (kv, spec) in enumerate(self.drafter.context_kv(features, view.positions)):
-            view.store(layer, kv, spec)
-        self.context.advance(batch.slots, counts)
-
-
-@dataclass
 class Decoder:
     target: Target
     cache: PagedCache
     table: SlotTable
     speculator: Speculator | None
+    recurrent: RecurrentCache | None
 
     @property
     def caches(self) -> list[PagedCache]:
         """In the order of the plan's pools."""
-        return [self.cache, self.speculator.context] if self.speculator else [self.cache]
+        return [self.cache, *self.speculator.contexts.values()] if self.speculator else [self.cache]
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -75,7 +48,7 @@ class Decoder:
             tree, broken = Tree.chain(anchors[:, None]), torch.zeros_like(anchors)
 
         batch = Batch.of_blocks(slots, tree.tokens.shape[1], max_keys)
-        view = self.cache.view(batch, tree.mask)
+        view = self._view(batch, tree.mask)
         positions = tree.positions(view.positions)
         hidden, features = self.target(tree.tokens.flatten(), positions, view, self.taps)
         choices = self._choose(hidden, slots, positions, sampled)
@@ -83,7 +56,7 @@ class Decoder:
         accepted = accept(tree.tokens, tree.parents, choices.view_as(tree.tokens))
         if tree.depths is not None:
             features = _straighten(view, features, accepted)
-        self._commit(batch, features, accepted.counts.minimum(self.table.room[slots]), accepted.anchors)
+        self._commit(batch, view, features, accepted.counts.minimum(self.table.room[slots]), accepted.anchors)
         return torch.cat((accepted.counts[:, None], broken[:, None].long(), accepted.tokens), dim=1)
 
     def prefill(self, batch: Batch, tokens: Tensor, known: Tensor, sampled: bool) -> Tensor:
@@ -91,12 +64,16 @@ class Decoder:
 
         That token becomes the anchor, except where `known` is not -1: a resumed request keeps its own.
         """
-        view = self.cache.view(batch, Mask())
+        view = self._view(batch, Mask())
         hidden, features = self.target(tokens, view.positions, view, self.taps)
         last = batch.starts[1:] - 1
         chosen = self._choose(hidden[last], batch.slots, view.positions[last], sampled)
-        self._commit(batch, features, batch.starts.diff(), known.where(known >= 0, chosen.clamp(min=0)))
+        self._commit(batch, view, features, batch.starts.diff(), known.where(known >= 0, chosen.clamp(min=0)))
         return chosen
+
+    def _view(self, batch: Batch, mask: Mask) -> PagedView:
+        view = self.cache.view(batch, mask)
+        return replace(view, recurrent=self.recurrent.view(view.rows)) if self.recurrent else view
 
     def _choose(self, hidden: Tensor, slots: Tensor, positions: Tensor, sampled: bool) -> Tensor:
         draw = None
@@ -105,7 +82,9 @@ class Decoder:
             draw = Draw(self.table.knobs[owners], self.table.seeds[owners], positions)
         return choose_tokens(self.target.logits, hidden, draw)
 
-    def _commit(self, batch: Batch, features: Tensor, counts: Tensor, anchors: Tensor) -> None:
+    def _commit(self, batch: Batch, view: PagedView, features: Tensor, counts: Tensor, anchors: Tensor) -> None:
+        if view.recurrent:
+            view.recurrent.commit(counts)
         if self.speculator:
             self.speculator.observe(batch, features, counts)
         self.cache.advance(batch.slots, counts)

@@ -1,24 +1,39 @@
-"""The DFlash drafter. The same module serves and trains; it borrows the target's embedding and output head."""
+"""The DFlash drafter. The same module serves and trains; most borrow the target's embedding and output head."""
+
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from dflash.models.dflash2 import ConvLayer, Selector
 from dflash.models.draft_spec import DraftSpec
 from dflash.models.layers import Attention, DecoderLayer, Linear, Norm, View
 from dflash.models.target import Target
-from dflash.ops.linear import project
+from dflash.ops.linear import logits, project
 from dflash.ops.rope import HeadSpec
+from dflash.sampling.sampler import best_tokens, choose_tokens
 
 
 class Drafter(nn.Module):
+    d2t: Tensor | None  # [head size]: a token's id less its row in the head
+    t2d: Tensor | None  # [vocabulary]: which tokens the head has
+
     def __init__(self, spec: DraftSpec) -> None:
         super().__init__()
         self.spec = spec
         stack = spec.stack
         self.fc = Linear(len(spec.taps) * stack.hidden_size, stack.hidden_size)
         self.hidden_norm = Norm(stack.hidden_size, stack.eps)
-        self.layers = nn.ModuleList(DecoderLayer(stack, index) for index in range(stack.layers))
+        self.layers = nn.ModuleList(
+            ConvLayer(stack, index, spec.dflash2) if spec.dflash2 else DecoderLayer(stack, index)
+            for index in range(stack.layers)
+        )
         self.norm = Norm(stack.hidden_size, stack.eps)
+        self.candidate_selector = Selector(stack, spec.dflash2) if spec.dflash2 else None
+        self.embed_tokens = Linear(stack.hidden_size, stack.vocab_size) if spec.own_embedding else None
+        self.lm_head = Linear(stack.hidden_size, spec.head_size) if spec.head_size else None
+        for name, size, dtype in (("d2t", spec.head_size or 0, torch.int64), ("t2d", stack.vocab_size, torch.bool)):
+            self.register_buffer(name, torch.empty(size, dtype=dtype) if name in spec.token_maps else None)
         self._frozen_kv: tuple[Tensor, Tensor | None] | None = None
 
     def freeze(self) -> None:
@@ -50,19 +65,35 @@ class Drafter(nn.Module):
     def embed_blocks(self, target: Target, anchors: Tensor, block_size: int) -> Tensor:
         """`[anchor, mask, ..., mask]` for each of `anchors`, as `[len(anchors) * block_size, hidden]`."""
         tokens = nn.functional.pad(anchors[:, None], (0, block_size - 1), value=self.spec.mask_token_id)
-        embeddings = target.embed(tokens.flatten())
+        ids = tokens.flatten()
+        embeddings = self.embed_tokens.weight[ids] if self.embed_tokens else target.embed(ids)
         return embeddings if self.spec.embedding_scale == 1 else embeddings * self.spec.embedding_scale
 
-    def forward(self, embeddings: Tensor, positions: Tensor, view: View) -> Tensor:
+    def forward(self, embeddings: Tensor, positions: Tensor, view: View, block_size: int | None = None) -> Tensor:
         """Final hidden states `[rows, hidden]`. A block's row `k >= 1` predicts the token at its own position."""
         rotation = self.spec.stack.rope.at(positions)
         branch, residual = embeddings[None], None
         for layer in self.layers:
-            branch, residual, _ = layer(branch, residual, rotation, view)
+            if isinstance(layer, ConvLayer):
+                branch, residual = layer.convolved(branch, residual, rotation, view, block_size or self.spec.block_size)
+            else:
+                branch, residual, _ = layer(branch, residual, rotation, view)
         return self.norm(branch, residual)[0]
 
     def logits(self, target: Target, hidden: Tensor) -> Tensor:
-        logits, spec = target.logits(hidden), self.spec
+        """Over the rows of the head; `token_ids` tells which tokens those are."""
+        out, spec = logits(hidden, self.lm_head.weight) if self.lm_head else target.logits(hidden), self.spec
         if spec.output_multiplier != 1:
-            logits = logits * spec.output_multiplier
-        return logits if spec.softcap is None else (logits / spec.softcap).tanh() * spec.softcap
+            out = out * spec.output_multiplier
+        return out if spec.softcap is None else (out / spec.softcap).tanh() * spec.softcap
+
+    def token_ids(self, rows: Tensor) -> Tensor:
+        """A negative row stays negative."""
+        return rows if self.d2t is None else (rows + self.d2t[rows.clamp(min=0)]).where(rows >= 0, rows)
+
+    def drafts(self, target: Target, hidden: Tensor, anchors: Tensor) -> Tensor:
+        """The chain `[requests, block_size - 1]` after each anchor; negative where the logits were not finite."""
+        head, selector = partial(self.logits, target), self.candidate_selector
+        if selector:
+            return selector.walk(hidden, *best_tokens(head, hidden, selector.top_k), anchors)
+        return self.token_ids(choose_tokens(head, hidden, None)).view(len(anchors), -1)[:, 1:]

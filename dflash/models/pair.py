@@ -1,11 +1,12 @@
 """A target with its drafter and tokenizer, on one device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from dflash import known
 from dflash.config import EngineOptions
-from dflash.errors import OptionError
+from dflash.errors import CheckpointError, OptionError
 from dflash.models.checkpoint import load_weights, random_weights
 from dflash.models.draft_spec import DraftSpec, draft_spec
 from dflash.models.drafter import Drafter
@@ -47,26 +48,52 @@ class PairSpec:
         if draft is None:
             return cls(target, None, source)
         if draft == "auto":
-            raise OptionError(
-                f"no drafter is known for {model}: pass one with draft= (--draft), "
-                "or decode plainly with draft=None (--no-draft)"
-            )
+            if (published := known.by_target(model)) is None:
+                raise OptionError(
+                    f"no drafter is known for {model}: pass one with draft= (--draft), "
+                    "train one with `dflash train`, or decode plainly with draft=None (--no-draft)"
+                )
+            draft = published.drafter
         drafts = Source(draft, "drafter")
         return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts)
 
+    def on_meta(self) -> tuple[Target, Drafter | None]:
+        """The models without storage."""
+        with torch.device("meta"):
+            return Target(self.target), Drafter(self.draft) if self.draft else None
+
     def build(self, dtype: torch.dtype, device: torch.device) -> Pair:
         tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
-        with torch.device("meta"):
-            target, drafter = Target(self.target), Drafter(self.draft) if self.draft else None
+        target, drafter = replace(self, draft=self._draft_as_stored()).on_meta()
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
             if module and source:
                 load_weights(module, source, dtype, device)
             elif module:
                 random_weights(module, dtype, device, seed)
+            if module is drafter and drafter and source:
+                _check_token_maps(drafter, source.label)
         if drafter:
             drafter.freeze()
         return Pair(target.requires_grad_(False), drafter, tokenizer)
+
+    def _draft_as_stored(self) -> DraftSpec | None:
+        """Beside a head of its own, the config does not tell whether a drafter stores an embedding or spare maps."""
+        draft = self.draft
+        if not (draft and draft.head_size and self.draft_source):
+            return draft
+        names = self.draft_source.tensor_names()
+        maps = draft.token_maps or tuple(name for name in ("d2t", "t2d") if name in names)
+        return replace(draft, own_embedding="embed_tokens.weight" in names, token_maps=maps)
+
+
+def _check_token_maps(drafter: Drafter, label: str) -> None:
+    if drafter.d2t is None:
+        return
+    ids = drafter.token_ids(torch.arange(len(drafter.d2t), device=drafter.d2t.device)).sort().values
+    inside = ids[0] >= 0 and ids[-1] < drafter.spec.stack.vocab_size
+    if not inside or (drafter.t2d is not None and not torch.equal(ids, drafter.t2d.nonzero()[:, 0])):
+        raise CheckpointError(f"{label}: d2t must hold offsets that lead to exactly the tokens that t2d marks")
 
 
 def placement(options: EngineOptions) -> tuple[torch.dtype, torch.device]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars
+from safetensors import SafetensorError, safe_open
 
 from dflash.errors import CheckpointError
 
@@ -81,6 +82,14 @@ class Source:
                     f"{self.label} has no {name}; weights are read from safetensors, and never from a pickle"
                 )
         return [self.folder / name for name in names]
+
+    def tensor_names(self) -> set[str]:
+        """Leaves out a damaged file, which loading reports."""
+        names: set[str] = set()
+        for file in self.weight_files():
+            with suppress(OSError, SafetensorError), safe_open(file, framework="pt") as weights:
+                names.update(weights.keys())
+        return names
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

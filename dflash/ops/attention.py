@@ -12,10 +12,11 @@ from dflash.ops.dispatch import op
 
 @dataclass(frozen=True)
 class Mask:
-    """Which of its request's new rows a row sees. It sees every token cached before them."""
+    """Which of its request's new rows a row sees. It sees every token cached before them, if the window allows."""
 
     causal: bool = True
     ancestors: Tensor | None = None  # [rows], int64: bit `j` is set if the row sees its request's row `j`
+    window: int | None = None  # a key's distance from the row must be below this; only for uniform rows
 
 
 @op
@@ -23,7 +24,7 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     """`q` `[rows, heads, head_dim]` over `cache` `[2, tokens, kv_heads, head_dim]`; returns `[rows, heads * head_dim]`.
 
     `max_keys` is the host's bound on any request's keys. It sizes the torch form; the kernel does not use it.
-    Storage past a request's last row may hold anything, NaN included.
+    Storage past a request's last row, or before its window, may hold anything, NaN included.
     """
     if rows.uniform:
         return _blocks(q, cache, rows, mask, max_keys)
@@ -42,16 +43,22 @@ def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> 
     batch, count, (kv_heads, dim) = len(rows.slots), rows.most, cache.shape[2:]
     cached = rows.lengths[rows.slots][:, None]
     keys = torch.arange(max_keys, device=q.device)
-    # Columns past the end repeat the first key, so that stale storage is never read.
-    addresses = _addresses(rows, rows.slots[:, None], keys.where(keys < cached + count, 0))
+    if mask.window is not None:
+        max_keys = min(max_keys, mask.window - 1 + count)
+        keys = keys[:max_keys] + (cached - mask.window + 1).clamp(min=0)
+    # Columns past the end repeat the anchor's key, so that stale storage is never read.
+    addresses = _addresses(rows, rows.slots[:, None], keys.where(keys < cached + count, cached))
     k, v = cache.index_select(1, addresses.flatten()).view(2, batch, max_keys, kv_heads, dim).transpose(2, 3).float()
 
     column = (keys - cached)[:, None, :]  # [batch, 1, keys]; negative for cached tokens
+    row = torch.arange(count, device=q.device)[:, None]
     if mask.ancestors is not None:
         bits = mask.ancestors.view(batch, count, 1) >> column.clamp(0, 63)
         seen = (column < 0) | ((column < count) & (bits & 1).bool())
     else:
-        seen = column <= (torch.arange(count, device=q.device)[:, None] if mask.causal else count - 1)
+        seen = column <= (row if mask.causal else count - 1)
+    if mask.window is not None:
+        seen = seen & ((column - row).abs() < mask.window)
 
     queries = q.view(batch, count, kv_heads, -1, dim).permute(0, 2, 3, 1, 4).flatten(2, 3).float() * dim**-0.5
     scores = (queries @ k.mT).unflatten(2, (-1, count))  # [batch, kv_heads, group, count, keys]

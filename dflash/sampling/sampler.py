@@ -23,3 +23,9 @@ def choose_tokens(head: Callable[[Tensor], Tensor], hidden: Tensor, draw: Draw |
         return sample(head(hidden), draw)
     parts = [slice(start, start + HEAD_ROWS) for start in range(0, len(hidden), HEAD_ROWS)]
     return torch.cat([sample(head(hidden[part]), draw and draw.rows(part)) for part in parts])
+
+
+def best_tokens(head: Callable[[Tensor], Tensor], hidden: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's highest logits and their tokens, both `[rows, count]`."""
+    values, tokens = zip(*(head(part).topk(count) for part in hidden.split(HEAD_ROWS)), strict=True)
+    return torch.cat(values), torch.cat(tokens)

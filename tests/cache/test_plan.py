@@ -1,4 +1,6 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dflash import KvCacheConfig, OptionError
 from dflash.cache.pages import SCRATCH_PAGE, PageAllocator
@@ -57,3 +59,47 @@ def test_a_page_has_one_holder_and_is_never_the_scratch_page():
     assert sorted([SCRATCH_PAGE, *second, *allocator.take(3)]) == list(range(6))
     with pytest.raises(RuntimeError, match="0 are free"):
         allocator.take(1)
+
+
+WINDOW = PoolShape("draft_window", 1, 1, 8, 2, window=64)
+
+
+def hybrid(spare=10**9, max_seq_len=800, **cache):
+    """Pages of 1,536, 512 and 512 bytes, and states of 10,000."""
+    options = EngineOptions(
+        max_batch=4, max_seq_len=max_seq_len, max_prefill_tokens=128, kv_cache=KvCacheConfig(**cache)
+    )
+    return plan_cache([*SHAPES, WINDOW], options, 16, 10**6, spare, state_bytes=10_000)
+
+
+def test_the_default_is_one_prefill_beside_a_batch_that_decodes():
+    assert [pool.name for pool in hybrid().pools] == ["target", "draft", "draft_window", "recurrent"]
+    assert pages(hybrid(prefix_caching=False)) == [1 + 4 * 51, 1 + 4 * 51, 1 + 15 + 3 * 7, 1 + 4]
+    assert pages(hybrid(prefix_caching=False, avg_seq_len=32)) == [1 + 51 + 9, 1 + 51 + 9, 1 + 15 + 9, 1 + 4]
+    assert pages(hybrid())[-1] == 1 + 4 + 14
+
+
+def test_without_a_length_the_states_are_not_crowded_out():
+    plan = hybrid(spare=10**6, max_seq_len=None)
+    assert pages(plan)[2:] == [37, 19]
+    assert plan.max_seq_len > 6000
+
+
+@given(st.integers(130_000, 10**8), st.sampled_from([None, 1, 100, 800]), st.sampled_from([None, 800]))
+def test_any_budget_is_used_and_holds_the_longest_request(budget, average, longest):
+    plan = hybrid(max_bytes=budget, avg_seq_len=average, max_seq_len=longest)
+    assert budget - 12_560 < plan.bytes <= budget
+    assert plan.requests_that_fit(plan.max_seq_len) >= 1
+    assert plan.max_seq_len >= (longest or average or 2)
+
+
+@pytest.mark.parametrize("average", [None, 1, 800])
+def test_a_ratio_overrides_the_average_length(average):
+    ratio = [0.4, 0.3, 0.1, 0.2]
+    plan = hybrid(max_bytes=10**6, pool_ratio=ratio, avg_seq_len=average)
+    assert all(0 <= share * 10**6 - pool.bytes < pool.page_bytes for share, pool in zip(ratio, plan.pools, strict=True))
+
+
+def test_a_ratio_of_the_wrong_length_lists_all_four_pools():
+    with pytest.raises(OptionError, match="target, draft, draft_window, recurrent"):
+        hybrid(pool_ratio=[0.5, 0.5])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dflash import SamplingParams
-from dflash.engine.step import Speculator
+from dflash.engine.speculator import Speculator
 from dflash.models.target import Target
 from tests.support.oracles import assert_idle, plain, solo, trace, traces
 from tests.support.scripted import decoder_of, script_drafter

@@ -4,7 +4,8 @@ import pytest
 
 from dflash import DFlashError, KvCacheConfig, SamplingParams
 from dflash.engine.graphs import bucket_for
-from dflash.engine.step import Decoder, Speculator
+from dflash.engine.speculator import Speculator
+from dflash.engine.step import Decoder
 from tests.support.oracles import assert_idle, drain, solo, trace, traces
 from tests.support.tiny import random_prompts
 

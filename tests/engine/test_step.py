@@ -9,7 +9,7 @@ from dflash import SamplingParams
 from dflash.config import EngineOptions
 from dflash.engine.runner import Runner
 from dflash.engine.sizing import plan_for
-from dflash.engine.step import Speculator
+from dflash.engine.speculator import Speculator
 from dflash.sampling.tree import Tree
 from tests.support import faults
 from tests.support.kernels import DEVICE

@@ -24,8 +24,12 @@ def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=N
         if poison is not None:
             kv[0, cached + poison] = torch.nan
         cache[:, [pages[slot * width + p // page] * page + p % page for p in range(cached + new)]] = kv
+        window = mask.window or cached + new
+        for gone in range(cached - window + 1):
+            cache[:, pages[slot * width + gone // page] * page + gone % page] = torch.nan
         for row, query in enumerate(queries.double()):
             seen = [*range(cached), *(cached + other for other in range(new) if sees(row, other))]
+            seen = [key for key in seen if abs(cached + row - key) < window]
             k, v = kv[:, seen].double().repeat_interleave(heads // kv_heads, 2)
             wanted.append((((k * query).sum(-1) / dim**0.5).softmax(0)[..., None] * v).sum(0).flatten())
     order = ints(list(range(len(spans))))
@@ -46,6 +50,7 @@ def causal(row, other):
     [
         ((8, 2, 128), 16, [300], 16),  # split keys
         ((9, 3, 64), 16, [0, 63, 64, 49], 16),
+        ((4, 1, 256), 16, [100], 16),
         ((2, 1, 8), 1, [0, 130], 3),  # plain decoding
         ((4, 1, 24), 33, [70], 32),  # several tiles of rows
     ],
@@ -53,6 +58,15 @@ def causal(row, other):
 def test_blocks(form, dtype, is_causal, shape, rows, cached, page):
     sees, spans = causal if is_causal else lambda row, other: True, [(length, rows) for length in cached]
     assert_near(*attend(form(paged_attention), spans, shape, dtype, sees, Mask(is_causal), True, page), dtype)
+
+
+@both_forms
+@pytest.mark.parametrize("is_causal", [True, False])
+@pytest.mark.parametrize(("window", "cached"), [(3, [0, 40]), (70, [200]), (64, [5, 63, 64, 127, 128, 150, 9, 9, 9])])
+def test_windows(form, is_causal, window, cached):
+    sees, spans = causal if is_causal else lambda row, other: True, [(length, 8) for length in cached]
+    mask = Mask(is_causal, window=window)
+    assert_near(*attend(form(paged_attention), spans, (2, 1, 16), torch.float32, sees, mask, True), torch.float32)
 
 
 @both_forms

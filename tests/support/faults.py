@@ -26,7 +26,7 @@ def keep_the_last_context(monkeypatch):
         self.ctx_len.clamp_(max=reach - batch.most)
         return PagedCache.view(self, replace(batch, max_keys=reach), mask)
 
-    monkeypatch.setattr(DraftContext, "reset", lambda self, slots: None)
+    monkeypatch.setattr(DraftContext, "reset", lambda self, slots, lengths: None)
     monkeypatch.setattr(DraftContext, "view", view)
 
 

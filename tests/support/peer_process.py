@@ -18,7 +18,8 @@ def load_target(name):
 
 
 def load_drafter(name):
-    drafter, loading = peer.DFlashDraftModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    (architecture,) = json.loads((Path(name) / "config.json").read_text())["architectures"]
+    drafter, loading = getattr(peer, architecture).from_pretrained(name, dtype=torch.float32, output_loading_info=True)
     if any(loading.values()):
         sys.exit(f"{name} did not load whole: {loading}")
     return drafter.eval()

@@ -36,9 +36,13 @@ def reference_draft_logits(pair, tokens, block_size=None, tap_shift=0):
     c = norm(linear(taps, "fc"), "hidden_norm")
     x = target.get_input_embeddings()(torch.tensor(tokens[-1:] + [keys["mask_token_id"]] * (block - 1)))
     x = x * keys.get("input_embedding_scale", 1)
-    hidden = torch.ones(block, context + block).triu(context + 1).bool() & keys.get("is_causal", False)
+    behind = torch.arange(context, context + block)[:, None] - torch.arange(context + block)
     for index in range(config["num_hidden_layers"]):
         at = f"layers.{index}"
+        sliding = "layer_types" in config and config["layer_types"][index] == "sliding_attention"
+        hidden = (behind < 0) & config.get("is_causal", sliding)
+        if sliding and config.get("use_sliding_window"):
+            hidden |= behind.abs() >= config["sliding_window"]
         own = norm(x, f"{at}.input_layernorm")
         both = torch.cat((c, own))
         q = rotate(

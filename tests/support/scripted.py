@@ -2,7 +2,8 @@
 
 import torch
 
-from dflash.engine.step import Decoder, Speculator
+from dflash.engine.speculator import Speculator
+from dflash.engine.step import Decoder
 from dflash.sampling.tree import Tree
 
 

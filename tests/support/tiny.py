@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -113,7 +114,20 @@ def _draft_shapes(config, taps):
     shapes = {"fc": (hidden, taps * hidden), "hidden_norm": (hidden,), "norm": (hidden,)}
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
+    shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
+    if "selector_rank" in (own := config["dflash_config"]):
+        size, rank = own["conv_kernel_size"], own["selector_rank"]
+        for index, conv in product(range(config["num_hidden_layers"]), ("attention_conv", "mlp_conv")):
+            shapes[f"layers.{index}.{conv}.base_kernel"] = (2, size, hidden)
+            shapes[f"layers.{index}.{conv}.kernel_projection.weight"] = (
+                2 * size * hidden // own["conv_group_size"],
+                hidden,
+            )
+        shapes["candidate_selector.hidden_projection.weight"] = (rank, hidden)
+        shapes |= {
+            f"candidate_selector.{side}cessor_codebook": (config["vocab_size"], rank) for side in ("prede", "suc")
+        }
+    return shapes
 
 
 def write_byte_tokenizer(folder):

@@ -1,7 +1,7 @@
 """Paged attention. A tile holds a few rows times the query heads of one K/V head.
 
-When there are too few tiles to fill the chip, the keys are dealt out to several programs, tile by tile from position
-0, and a second kernel merges their results.
+When there are too few tiles to fill the chip, the keys are dealt out to several programs, tile by tile,
+and a second kernel merges their results.
 """
 
 import math
@@ -22,7 +22,8 @@ MAX_SPLITS = 16
 def _attend(
     q, keys, values, out, lse, slots, starts, lengths, table, ancestors, tiles, table_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
-    SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr,
+    WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     follow(PDL)
     request = tl.program_id(0) // tiles
@@ -37,6 +38,9 @@ def _attend(
     end = cached + count
     if CAUSAL:
         end = tl.minimum(end, cached + (first + BM - 1) // GROUP + 1)
+    begin = 0
+    if WINDOW:
+        begin = tl.maximum(cached - WINDOW + 1, 0)
 
     lane = first + tl.arange(0, BM)
     row = lane // GROUP
@@ -50,16 +54,21 @@ def _attend(
     top = tl.full((BM,), -1e30, tl.float32)  # finite, so that a tile with no key to see changes nothing
     mass = tl.zeros((BM,), tl.float32)
     acc = tl.zeros((BM, BD), tl.float32)
-    for base in range(split * BN, end, SPLITS * BN):
+    for base in range((begin // BN + split) * BN, end, SPLITS * BN):
         key = base + tl.arange(0, BN)
-        page = tl.load(table + slot * table_stride + key // PAGE, key < end, other=0).to(tl.int64)
+        held = key < end
+        if WINDOW:
+            held &= key >= begin
+        page = tl.load(table + slot * table_stride + key // PAGE, held, other=0).to(tl.int64)
         at = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + d
-        live = (key < end)[:, None] & (d < DIM)
+        live = held[:, None] & (d < DIM)
         k = tl.load(keys + at, live, other=0.0)
         v = tl.load(values + at, live, other=0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
         column = (key - cached)[None, :]
-        seen = (key < end)[None, :]
+        seen = held[None, :]
+        if WINDOW:
+            seen &= tl.abs(column - row[:, None]) < WINDOW
         if ancestors is not None:
             seen &= (column < 0) | ((bits[:, None] >> (column & 63).to(tl.int64)) & 1 != 0)
         elif CAUSAL:
@@ -111,7 +120,7 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
         tiles, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
-        BM=tile, BN=32 if wide else 64, num_stages=3, **shared,
+        WINDOW=mask.window or 0, BM=tile, BN=32 if wide else 64, num_stages=3, **shared,
     )  # fmt: skip
     if splits > 1:
         _merge[(count * heads,)](parts, lse, out, num_warps=2, **shared)

@@ -1,0 +1,50 @@
+"""`dflash plan`."""
+
+from dflash import checks
+from dflash.cli.command import Command, Given
+from dflash.cli.flags import NUMBER, Flag
+from dflash.cli.options import ENGINE_FLAGS, engine_options
+
+_GIB = 2**30
+_GPU = Flag("gpu_memory", NUMBER, "Plan for a GPU with this many GiB free. Default: this machine's device.")
+
+
+def plan(given: Given) -> int:
+    """Print the memory of weights and pools, and how many requests fit, from the configs alone."""
+    options, gpu_bytes = engine_options(given), None
+    if "gpu_memory" in given:
+        gpu_bytes = int(checks.number("gpu_memory", given["gpu_memory"], 1e-6, 1e9) * _GIB)
+
+    from dflash.engine.footprint import footprint
+
+    size = footprint(options, gpu_bytes)
+    cache = size.cache
+    lines = [("target weights", size.target_bytes, ""), ("drafter weights", size.drafter_bytes, "")]
+    for pool in cache.pools:
+        held = f"{pool.pages - 1:,} states of {_size(pool.page_bytes)}"
+        if pool.shape:
+            held = f"{(pool.pages - 1) * cache.page_size:,} tokens of {_size(pool.shape.token_bytes)}"
+        lines.append((f"{pool.name} pool", pool.bytes, f"{pool.bytes / cache.bytes:6.1%}  {held}"))
+    lines += [("recurrent journal", size.journal_bytes, "")]
+    lines += [("total", size.total_bytes, f"of {_size(size.device_bytes)}")]
+
+    print(f"{options.model} in {str(size.dtype).removeprefix('torch.')}; max_seq_len {cache.max_seq_len:,}\n")
+    for name, count, note in lines:
+        if count:
+            print(f"{name:<18}{_size(count):>12}  {note}".rstrip())
+    if size.total_bytes > size.device_bytes:
+        print("\nThis does not fit the device.")
+        return 1
+    print(f"\nRequests that fit at once (max_batch is {options.max_batch}):")
+    lengths = {options.kv_cache.avg_seq_len} if options.kv_cache.avg_seq_len else {1024, 8192}
+    for length in sorted({min(length, cache.max_seq_len) for length in lengths} | {cache.max_seq_len}):
+        print(f"{cache.requests_that_fit(length):>8,} of {length:,} tokens")
+    return 0
+
+
+def _size(count: int) -> str:
+    power = min(3, (count.bit_length() - 1) // 10)
+    return f"{count / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+COMMAND = Command(plan, (_GPU, *ENGINE_FLAGS))

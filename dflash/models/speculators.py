@@ -1,0 +1,37 @@
+"""Reads a drafter's config in the `speculators` layout as the z-lab config of the same body."""
+
+from typing import Any
+
+from dflash.errors import CheckpointError
+from dflash.models.spec import ModelSpec, refuse_keys, whole_number
+
+_SHARED = ("architectures", "block_size", "mask_token_id", "sample_from_anchor", "quantization_config")
+
+
+def in_zlab_layout(config: dict[str, Any], target: ModelSpec, label: str) -> tuple[dict[str, Any], int]:
+    """Also returns the size of the drafter's own output head."""
+    if config["speculators_model_type"] != "dflash":
+        raise CheckpointError(
+            f"{label} has speculators_model_type {config['speculators_model_type']!r}; only 'dflash' is supported"
+        )
+    refuse_keys(config, ("tie_word_embeddings", "dflash_config"), label)
+    body, ids = config.get("transformer_layer_config"), config.get("aux_hidden_state_layer_ids")
+    if not isinstance(body, dict):
+        raise CheckpointError(f"{label}: transformer_layer_config in config.json must be an object")
+    if not isinstance(ids, list) or not ids:
+        raise CheckpointError(f"{label}: config.json must list aux_hidden_state_layer_ids; they cannot be guessed")
+    if config.get("target_hidden_size") not in (None, target.hidden_size):
+        raise CheckpointError(
+            f"{label} was made for another target: its target_hidden_size is {config['target_hidden_size']}, "
+            f"the target's {target.hidden_size}"
+        )
+    # These count the layers that have run, so each is one more than a tap.
+    taps = [whole_number(n, "an entry of aux_hidden_state_layer_ids", label, 1, target.layers) - 1 for n in ids]
+    non_causal = config.get("sliding_window_non_causal", False)
+    if not isinstance(non_causal, bool):
+        raise CheckpointError(f"{label}: sliding_window_non_causal must be true or false")
+    size = config.get("draft_vocab_size")
+    size = target.vocab_size if size is None else whole_number(size, "draft_vocab_size", label, 1, target.vocab_size)
+    shared = {key: config[key] for key in _SHARED if key in config}
+    own = {"is_causal": False if non_causal else None, "dflash_config": {"target_layer_ids": taps}}
+    return body | {"architectures": ["DFlashDraftModel"]} | shared | own, size
