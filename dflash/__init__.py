@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dflash.config import KvCacheConfig
 from dflash.errors import CheckpointError, DFlashError, OptionError, PromptError
-from dflash.request import Completion, Piece, SamplingParams
+from dflash.request import Completion, Piece, SamplingParams, TokenLogprobs
 
 if TYPE_CHECKING:
     from dflash.engine.engine import Engine
@@ -22,6 +22,7 @@ __all__ = [
     "Piece",
     "PromptError",
     "SamplingParams",
+    "TokenLogprobs",
 ]
 
 # These names need torch, which takes seconds to import, so they load on first use.

@@ -83,16 +83,17 @@ class EngineOptions:
             max_seq_len=checks.optional_integer("max_seq_len", self.max_seq_len, 2),
             block_size=checks.optional_integer("block_size", self.block_size, 2, MAX_BLOCK_SIZE),
             speculation=checks.choice("speculation", self.speculation, ("auto", "chain", "tree")),
+            tree_size=checks.optional_integer("tree_size", self.tree_size, 2, MAX_BLOCK_SIZE),
             max_prefill_tokens=checks.integer("max_prefill_tokens", self.max_prefill_tokens, 1),
         )
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
         if not isinstance(self.kv_cache, KvCacheConfig):
             raise OptionError(f"kv_cache must be a KvCacheConfig, not {self.kv_cache!r}")
-        if self.speculation == "tree" or self.tree_size is not None:
-            raise OptionError("speculation='tree' and tree_size are not supported; use speculation='chain'")
-        if checks.flag("deterministic", self.deterministic):
-            raise OptionError("deterministic=True is not supported")
+        if self.speculation == "chain" and self.tree_size is not None:
+            raise OptionError("tree_size needs speculation='tree' or 'auto', not 'chain'")
+        if checks.flag("deterministic", self.deterministic) and (self.speculation == "tree" or self.tree_size):
+            raise OptionError("deterministic=True cannot be promised with trees; use speculation='chain'")
         for name in ("tensor_parallel", "context_parallel"):
             if checks.integer(name, getattr(self, name), 1) > 1:
                 raise OptionError(f"{name} above 1 is not supported")

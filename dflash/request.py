@@ -1,18 +1,19 @@
 """What a request asks for, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from dflash import checks
 from dflash.errors import OptionError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+MAX_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How one request picks its tokens. Temperature applies first, then top-k, top-p and min-p."""
+    """How one request picks its tokens. Penalties apply first, then temperature, top-k, top-p and min-p."""
 
     max_tokens: int = 256
     temperature: float = 0.0
@@ -44,11 +45,21 @@ class SamplingParams:
             stop=stop,
             stop_token_ids=tuple(checks.integer("each of stop_token_ids", token, 0) for token in stop_ids),
             ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
+            logprobs=checks.optional_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
+            repetition_penalty=checks.number("repetition_penalty", self.repetition_penalty, 1e-4, 1e4),
+            presence_penalty=checks.number("presence_penalty", self.presence_penalty, -1e4, 1e4),
+            frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -1e4, 1e4),
         )
-        for name in ("logprobs", "repetition_penalty", "presence_penalty", "frequency_penalty"):
-            value, off = getattr(self, name), getattr(SamplingParams, name)
-            if value is not off and not (checks.is_finite(value) and value == off):
-                raise OptionError(f"{name} is not supported; leave it at {off}")
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """The target's own log-probabilities at one position, before penalties, temperature and filters."""
+
+    logprob: float
+    """Of the token that was chosen."""
+    top: dict[int, float]
+    """Of the likeliest tokens, highest first."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,10 @@ class Completion:
     """The tokens that each verify step added. The first token comes from prefill and is not among them."""
     nonfinite_drafts: int = 0
     """The steps in which the drafter's logits held NaN or infinity. The text is right all the same."""
+    drafted: list[int] = field(default_factory=list)
+    """The drafts that each verify step checked."""
+    logprobs: list[TokenLogprobs] | None = None
+    """One for each token, if `SamplingParams.logprobs` was set."""
 
     @property
     def acceptance_length(self) -> float | None:
@@ -79,3 +94,4 @@ class Piece:
     text: str
     token_ids: list[int]
     completion: Completion | None = None
+    logprobs: list[TokenLogprobs] | None = None

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dflash import checks
 from dflash.config import EngineOptions
@@ -52,6 +52,7 @@ class CachePlan:
     kernel_page_size: int
     max_seq_len: int
     rows: int  # the most that a step writes past a request's length
+    block_size: int  # the most that it adds to that length
     prefix_caching: bool
 
     @property
@@ -79,7 +80,7 @@ class CachePlan:
         if pool.window is None:
             return pages
         # The host is a step behind, so it frees late and reserves early; and a window starts anywhere in a page.
-        return min(pages, math.ceil((pool.window + prefill + 2 * self.rows) / self.page_size) + 1)
+        return min(pages, math.ceil((pool.window + prefill + self.block_size + self.rows) / self.page_size) + 1)
 
     def requests_that_fit(self, tokens: int) -> int:
         return min((pool.pages - 1) // self.pages_for(pool, tokens) for pool in self.pools)
@@ -92,6 +93,7 @@ def plan_cache(
     position_limit: int,
     spare_bytes: int,
     state_bytes: int = 0,
+    block_size: int | None = None,
 ) -> CachePlan:
     """Sizes the pools. Without `max_bytes` they take what a typical step needs, up to `spare_bytes`.
 
@@ -105,7 +107,9 @@ def plan_cache(
         raise OptionError(f"avg_seq_len ({config.avg_seq_len}) is above max_seq_len ({longest})")
     pools = [PoolPlan(shape, 0, shape.token_bytes * config.page_sizes[0]) for shape in shapes]
     pools += [PoolPlan(None, 0, state_bytes)] * bool(state_bytes)
-    empty = CachePlan(tuple(pools), *config.page_sizes, longest, rows, config.prefix_caching is not False)
+    empty = CachePlan(
+        tuple(pools), *config.page_sizes, longest, rows, block_size or rows, config.prefix_caching is not False
+    )
     shares = None if config.pool_ratio is None else _shares(config.pool_ratio, pools)
 
     def bytes_for(pages: list[int]) -> int:
@@ -129,7 +133,7 @@ def plan_cache(
         pages = [int(budget * share) // pool.page_bytes for pool, share in zip(pools, shares, strict=True)]
     sized = tuple(PoolPlan(pool.shape, count, pool.page_bytes) for pool, count in zip(pools, pages, strict=True))
     longest = shortest + bisect_right(lengths, 0, key=lambda n: any(empty.pages_for(p, n) >= p.pages for p in sized))
-    return CachePlan(sized, *config.page_sizes, longest, rows, empty.prefix_caching)
+    return replace(empty, pools=sized, max_seq_len=longest)
 
 
 def _typical(plan: CachePlan, options: EngineOptions, longest: int) -> list[int]:

@@ -13,5 +13,3 @@ class SlotTable:
         # How far the lengths may still advance. The host learns of a request's end one step late, and this keeps
         # that extra step inside the request's pages.
         self.room = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.seeds = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.knobs = torch.zeros(rows, 4, dtype=torch.float32, device=device)  # as in `ops.sample.Draw`

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from dflash.config import EngineOptions
-from dflash.engine.runner import Launch, Runner
+from dflash.engine.launch import Launch
+from dflash.engine.runner import Runner
 from dflash.engine.scheduler import Scheduler
 from dflash.engine.sizing import free_bytes, plan_for, spare_bytes
 from dflash.engine.state import Request
 from dflash.errors import OptionError
-from dflash.models.pair import Pair
+from dflash.models.pair import Pair, check_placement
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Stats:
 class Core:
     def __init__(self, pair: Pair, options: EngineOptions) -> None:
         self.pair = pair
+        check_placement(options, pair.dtype, pair.device)
         draft = pair.drafter.spec if pair.drafter else None
         self.plan = plan_for(pair.target.spec, draft, options, pair.dtype, spare_bytes(pair.device))
         if self.plan.bytes > (memory := free_bytes(pair.device)):
@@ -38,7 +40,7 @@ class Core:
                 f"the caches would take {self.plan.bytes:,} bytes, and {pair.device} has {memory:,}; "
                 "lower max_bytes or max_seq_len"
             )
-        self.runner = Runner(pair, self.plan, options.max_batch)
+        self.runner = Runner(pair, self.plan, options)
         self.scheduler = Scheduler(self.plan, options.max_batch, options.max_prefill_tokens)
         self._in_flight: list[Launch] = []
         self._unfinished: dict[Request, None] = {}  # in the order of their arrival
@@ -61,11 +63,12 @@ class Core:
             raise
 
     def _digest(self, launch: Launch) -> None:
-        for request, tokens, nonfinite_draft in launch.outcomes():
+        self.runner.learn_from(launch)
+        for request, tokens, nonfinite_draft, logprobs in launch.outcomes():
             request.in_flight -= 1
             if request.finish_reason is None:
                 request.nonfinite_drafts += nonfinite_draft
-                request.extend(tokens)
+                request.extend(tokens, launch.shape.rows - 1, logprobs)
                 if request.finish_reason is not None:
                     self._remove(request)
 

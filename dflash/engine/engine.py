@@ -88,7 +88,7 @@ class Engine:
     @property
     def block_size(self) -> int:
         """1 without a drafter."""
-        return self._core.plan.rows
+        return self._core.plan.block_size
 
     @property
     def busy(self) -> bool:

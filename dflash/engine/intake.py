@@ -11,6 +11,7 @@ from dflash.errors import OptionError, PromptError
 from dflash.models.pair import Pair
 from dflash.models.tokenizer import Conversation
 from dflash.request import SamplingParams
+from dflash.sampling.sampler import Needs
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -64,6 +65,7 @@ def new_request(number: int, ids: list[int], params: SamplingParams | None, pair
         id=number,
         prompt=list(map(int, ids)),
         params=params,
+        needs=Needs.of(params),
         seed=(seed + 2**63) % 2**64 - 2**63,  # its 64 bits, as the device's signed integer
         cap=min(params.max_tokens, max_seq_len - len(ids)),
         stop_ids=frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else tokenizer.eos_ids),

@@ -2,67 +2,50 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dflash.cache.paged import Batch, DraftContext, PagedCache
 from dflash.cache.plan import CachePlan
 from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
+from dflash.config import EngineOptions
+from dflash.engine.budget import Budget
 from dflash.engine.graphs import StepGraphs, bucket_for
+from dflash.engine.launch import Download, Launch, Stopwatch
+from dflash.engine.shapes import PLAIN, Shape, shapes_for
 from dflash.engine.sizing import largest_batch
 from dflash.engine.speculator import Speculator
 from dflash.engine.state import Request
-from dflash.engine.step import Decoder
-from dflash.engine.transfer import Download, stage, upload
+from dflash.engine.step import Decoder, Result
+from dflash.engine.transfer import stage, upload
 from dflash.engine.work import Admission, Chunk, Work
 from dflash.models.pair import Pair
-from dflash.sampling.sampler import knobs_of
-
-
-class Outcome(NamedTuple):
-    request: Request
-    tokens: list[int]
-    nonfinite_draft: bool
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A pass in flight. Its rows belong to requests and not to slots, which may have changed hands by its end."""
-
-    requests: list[Request | None]  # None where a row's result is not wanted
-    result: Download
-    prefill: bool
-
-    def outcomes(self) -> Iterator[Outcome]:
-        for request, row in zip(self.requests, self.result.wait(), strict=False):
-            if request is not None and self.prefill:
-                yield Outcome(request, [row], False)
-            elif request is not None:
-                yield Outcome(request, row[2 : 2 + row[0]], bool(row[1]))
+from dflash.ops.dispatch import same_bits
+from dflash.sampling.penalties import penalties_of
+from dflash.sampling.sampler import Needs, Sampler
 
 
 class Runner:
-    def __init__(self, pair: Pair, plan: CachePlan, max_batch: int) -> None:
-        self.plan, self.max_batch, self.device = plan, largest_batch(plan, max_batch), pair.device
-        table, spec = SlotTable(max_batch, self.device), pair.target.spec
-        slots, place = max_batch + 1, (pair.dtype, self.device)
+    def __init__(self, pair: Pair, plan: CachePlan, options: EngineOptions) -> None:
+        self.plan, self.max_batch, self.device = plan, largest_batch(plan, options.max_batch), pair.device
+        self._deterministic = options.deterministic
+        table, spec = SlotTable(options.max_batch, self.device), pair.target.spec
+        slots, place = options.max_batch + 1, (pair.dtype, self.device)
         speculator = recurrent = None
         if pair.drafter:
             contexts = {pool.window: DraftContext(pool, plan, slots, *place) for pool in plan.paged[1:]}
-            speculator = Speculator(pair.drafter, pair.target, contexts, plan.rows)
+            speculator = Speculator(pair.drafter, pair.target, contexts, plan.block_size)
         if spec.delta and plan.states:
             sizes = spec.recurrent_layers, plan.states.pages, slots, self.max_batch, plan.rows
             recurrent = RecurrentCache(spec.delta, *sizes, *place)
-        self.decoder = Decoder(
-            pair.target, PagedCache(plan.pools[0], plan, slots, *place), table, speculator, recurrent
-        )
+        cache, sampler = PagedCache(plan.pools[0], plan, slots, *place), Sampler(slots, spec.vocab_size, self.device)
+        self.decoder = Decoder(pair.target, cache, table, sampler, speculator, recurrent)
+        self.shapes = shapes_for(spec, pair.drafter.spec if pair.drafter else None, options)
+        self.budget = Budget(self.shapes, plan.block_size, self.device.type == "cuda") if self.shapes[1:] else None
         self.graphs: StepGraphs | None = None
         if self.device.type == "cuda":
             step = partial(self.decoder.step, max_keys=plan.max_seq_len + plan.rows)
@@ -70,7 +53,8 @@ class Runner:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        with torch.no_grad(), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+        device = torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+        with torch.no_grad(), device, same_bits(self._deterministic):
             yield
 
     def launch(self, work: Work) -> list[Launch]:
@@ -90,20 +74,35 @@ class Runner:
                 launches.append(self._prefill(work.chunks))
         return launches
 
+    def learn_from(self, launch: Launch) -> None:
+        if self.budget and launch.stopwatch:
+            bucket, counts, paths = launch.accepted()
+            self.budget.time(bucket, launch.shape, launch.stopwatch.seconds())
+            self.budget.observe(launch.shape, counts, paths)
+
     def warm_up(self, sampled: bool) -> None:
-        """Captures every bucket's graph, largest first, so that the smaller ones reuse its memory."""
-        if self.graphs:
-            with self._on_device():
-                for size in sorted({bucket_for(n + 1, self.max_batch) for n in range(self.max_batch)}, reverse=True):
-                    self._step([self.decoder.table.dummy_slot] * size, sampled, self.plan.rows)
+        """Captures and times every bucket's graphs, largest first, so that the smaller ones reuse its memory."""
+        with self._on_device():
+            for size in sorted({bucket_for(n + 1, self.max_batch) for n in range(self.max_batch)}, reverse=True):
+                for shape in reversed(self.budget.likely(size) if self.budget else self.shapes):
+                    step = partial(self._step, [self.decoder.table.dummy_slot] * size, shape, Needs(sampled), 0)
+                    step()  # a graph's first replay is slow
+                    if self.budget and (stopwatch := step()[1]):
+                        self.budget.time(size, shape, stopwatch.seconds())
 
     def _admit(self, admitted: list[Admission]) -> None:
-        table, vocabulary = self.decoder.table, self.decoder.target.spec.vocab_size
+        sampler, requests = self.decoder.sampler, [admission.request for admission in admitted]
         rows = [(a.slot, a.state, a.snapshot, a.cached, a.request.limit - a.cached, a.request.seed) for a in admitted]
         columns = upload(list(zip(*rows, strict=True)), self.device)
         slots, _, _, cached, room, seeds = columns
-        table.room[slots], table.seeds[slots] = room, seeds
-        table.knobs[slots] = upload([knobs_of(a.request.params, vocabulary) for a in admitted], self.device, np.float32)
+        self.decoder.table.room[slots], sampler.seeds[slots] = room, seeds
+        settings = [(*sampler.knobs_of(request.params), *penalties_of(request.params)) for request in requests]
+        sampler.knobs[slots], sampler.penalties.settings[slots] = upload(settings, self.device, np.float32).split(4, 1)
+        for request, slot, *_ in admitted:
+            if request.needs.penalties:
+                sampler.penalties.start(
+                    slot, *(upload(ids, self.device) for ids in (request.prompt, request.tokens[:-1]))
+                )
         for cache in self.decoder.caches:
             cache.reset(slots, cached)
         if self.decoder.recurrent:
@@ -111,15 +110,22 @@ class Runner:
                 self.decoder.recurrent.start(*one)
 
     def _decode(self, requests: list[Request]) -> Launch:
-        padding = bucket_for(len(requests), self.max_batch) - len(requests)
-        slots = [request.slot for request in requests] + [self.decoder.table.dummy_slot] * padding
-        result = self._step(slots, _any_sampled(requests), max(request.capacity for request in requests))
-        return Launch(list(requests), Download(result), prefill=False)
+        bucket = bucket_for(len(requests), self.max_batch)
+        slots = [request.slot for request in requests] + [self.decoder.table.dummy_slot] * (bucket - len(requests))
+        shape = self.budget.choose(bucket) if self.budget else self.shapes[0]
+        needs, max_keys = Needs.union(r.needs for r in requests), max(r.capacity for r in requests)
+        result, stopwatch = self._step(slots, shape, needs, max_keys)
+        return Launch(list(requests), Download(result), shape, stopwatch)
 
-    def _step(self, slots: list[int | None], sampled: bool, max_keys: int) -> Tensor:
+    def _step(
+        self, slots: list[int | None], shape: Shape, needs: Needs, max_keys: int
+    ) -> tuple[Result, Stopwatch | None]:
         if self.graphs:
-            return self.graphs(stage(slots, self.device), sampled)
-        return self.decoder.step(upload(slots, self.device), sampled, max_keys)
+            run = self.graphs.prepare(stage(slots, self.device), shape, needs)
+        else:
+            run = partial(self.decoder.step, upload(slots, self.device), shape, needs, max_keys)
+        stopwatch = Stopwatch(self.device) if self.budget else None
+        return run(), stopwatch.stop() if stopwatch else None
 
     def _prefill(self, chunks: list[Chunk]) -> Launch:
         counts, requests = [len(chunk.tokens) for chunk in chunks], [chunk.request for chunk in chunks]
@@ -128,10 +134,6 @@ class Runner:
         batch = Batch(slots, starts, sum(counts), max(counts), False, max(r.capacity for r in requests))
         tokens = upload([token for chunk in chunks for token in chunk.tokens], self.device)
         known = upload([r.tokens[-1] if r.tokens else -1 for r in requests], self.device)
-        chosen = self.decoder.prefill(batch, tokens, known, _any_sampled(requests))
+        result = self.decoder.prefill(batch, tokens, known, Needs.union(r.needs for r in requests))
         wanted = [chunk.request if chunk.last and not chunk.request.tokens else None for chunk in chunks]
-        return Launch(wanted, Download(chosen), prefill=True)
-
-
-def _any_sampled(requests: list[Request]) -> bool:
-    return any(request.params.temperature > 0 for request in requests)
+        return Launch(wanted, Download(result), PLAIN)

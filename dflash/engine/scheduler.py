@@ -70,17 +70,17 @@ class Scheduler:
         return work
 
     def _schedule_decoding(self, work: Work) -> None:
-        rows, memory = self.plan.rows, self.memory
+        rows, block, memory = self.plan.rows, self.plan.block_size, self.memory
         for request in self.running:  # preemption shortens the list, from its end
             if request.unfilled or len(request.tokens) + request.in_flight >= request.cap:
                 continue
-            ahead = min(request.length + request.in_flight * rows, request.limit)  # the device is no further
+            ahead = min(request.length + request.in_flight * block, request.limit)  # the device is no further
             while ahead + rows > request.capacity and not memory.grow(request, ahead + rows, work):
                 self.preempt()
                 if request.slot is None:
                     return
             if memory.snapshots:
-                memory.snapshots.look_ahead(request, ahead, ahead + rows, work)
+                memory.snapshots.look_ahead(request, ahead, ahead + block, work)
             work.decoding.append(request)
 
     def _worth_admitting(self) -> bool:
@@ -88,7 +88,7 @@ class Scheduler:
 
     def _admit(self, work: Work) -> bool:
         request = self.waiting[0]
-        reach = min(request.length + self.plan.rows, request.limit) + self.plan.rows
+        reach = min(request.length + self.plan.block_size, request.limit) + self.plan.rows
         if not self.free_slots or not self.memory.admit(request, self.free_slots[0], reach, work):
             return False
         heapq.heappop(self.free_slots)

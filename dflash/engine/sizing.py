@@ -7,6 +7,7 @@ import torch
 from dflash.cache.plan import CachePlan, PoolShape, plan_cache
 from dflash.config import EngineOptions
 from dflash.engine.graphs import bucket_for
+from dflash.engine.shapes import shapes_for
 from dflash.models.draft_spec import DraftSpec
 from dflash.models.spec import ModelSpec
 
@@ -36,19 +37,20 @@ def plan_for(
     target: ModelSpec, draft: DraftSpec | None, options: EngineOptions, dtype: torch.dtype, spare: int
 ) -> CachePlan:
     shapes = [PoolShape("target", target.attention_layers, target.kv_heads, target.head_dim, dtype.itemsize)]
-    rows, state = 1, 0
+    block, state = 1, 0
     if draft:
-        rows, stack, windows = options.block_size or draft.block_size, draft.stack, [m.window for m in draft.masks]
+        block, stack, windows = options.block_size or draft.block_size, draft.stack, [m.window for m in draft.masks]
         for window in sorted(set(windows), key=bool):
             name = "draft_window" if window else "draft"
             shapes.append(
                 PoolShape(name, windows.count(window), stack.kv_heads, stack.head_dim, dtype.itemsize, window)
             )
+    rows = max(block, shapes_for(target, draft, options)[-1].rows)
     if target.delta:
         state = target.delta.state_bytes(target.recurrent_layers, dtype.itemsize)
         journal = target.delta.journal_bytes(target.recurrent_layers, rows, dtype.itemsize)
         spare -= min(options.max_batch, spare // (state + journal)) * journal
-    return plan_cache(shapes, options, rows, target.max_positions, spare, state)
+    return plan_cache(shapes, options, rows, target.max_positions, spare, state, block)
 
 
 def largest_batch(plan: CachePlan, max_batch: int) -> int:

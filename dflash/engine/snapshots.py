@@ -34,7 +34,7 @@ class _Holding:
 class Snapshots:
     def __init__(self, pool: PageAllocator, plan: CachePlan) -> None:
         self._pool, self._plan = pool, plan
-        self._stride = -(-plan.rows // plan.page_size) * plan.page_size
+        self._stride = -(-plan.block_size // plan.page_size) * plan.page_size
         self._held: dict[Request, _Holding] = {}
 
     @property
@@ -67,7 +67,7 @@ class Snapshots:
             for pages in dict.fromkeys(((length - 1) // size, (length - _TEMPLATE_TAIL) // size, shared)):
                 if pages > hit and self._pool.free:
                     self._mark(holding, pages * size, work)
-            self.look_ahead(request, length - 1, length + self._plan.rows, work)
+            self.look_ahead(request, length - 1, length + self._plan.block_size, work)
         return holding.state, snapshot
 
     def look_ahead(self, request: Request, after: int, until: int, work: Work) -> None:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from dflash.cache.paged import Batch, DraftContext, PagedView
+from dflash.engine.shapes import Shape
 from dflash.models.drafter import Drafter
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
+from dflash.ops.grow import grow_tree
 from dflash.ops.rope import HeadSpec
 from dflash.sampling.tree import Tree
 
@@ -46,9 +48,13 @@ class Speculator:
         embeddings = self.drafter.embed_blocks(self.target, anchors, self.block_size)
         return self.drafter(embeddings, view.positions, view, self.block_size)
 
-    def propose(self, slots: Tensor, anchors: Tensor, max_keys: int) -> tuple[Tree, Tensor]:
+    def propose(self, slots: Tensor, anchors: Tensor, shape: Shape, max_keys: int) -> tuple[Tree, Tensor]:
         """The drafts, and for each request whether its draft logits were not finite."""
-        drafts = self.drafter.drafts(self.target, self.hidden(slots, anchors, max_keys), anchors)
+        hidden = self.hidden(slots, anchors, max_keys).unflatten(0, (len(slots), -1))[:, : shape.rows].flatten(0, 1)
+        if shape.tree:
+            logprobs, candidates = self.drafter.candidates(self.target, hidden, anchors)
+            return Tree(*grow_tree(logprobs, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1)
+        drafts = self.drafter.drafts(self.target, hidden, anchors)
         return Tree.chain(torch.cat((anchors[:, None], drafts.clamp(min=0)), dim=1)), (drafts < 0).any(1)
 
     def observe(self, batch: Batch, features: Tensor, counts: Tensor) -> None:

@@ -1,9 +1,13 @@
 """The host's record of one request."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from dflash.engine.text import TextStream
-from dflash.request import Completion, FinishReason, Piece, SamplingParams
+from dflash.request import Completion, FinishReason, Piece, SamplingParams, TokenLogprobs
+
+if TYPE_CHECKING:
+    from dflash.sampling.sampler import Needs
 
 
 @dataclass(eq=False)
@@ -11,6 +15,7 @@ class Request:
     id: int
     prompt: list[int]
     params: SamplingParams
+    needs: "Needs"
     seed: int
     cap: int  # the most tokens it may get: `max_tokens`, or what `max_seq_len` leaves
     stop_ids: frozenset[int]
@@ -18,6 +23,8 @@ class Request:
 
     tokens: list[int] = field(default_factory=list)
     emitted: list[int] = field(default_factory=list)
+    drafted: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
     nonfinite_drafts: int = 0
     finish_reason: FinishReason | None = None
 
@@ -47,7 +54,7 @@ class Request:
         """The length at which the request has all its tokens."""
         return len(self.prompt) + self.cap - 1
 
-    def extend(self, new: list[int]) -> None:
+    def extend(self, new: list[int], drafts: int, logprobs: list[TokenLogprobs]) -> None:
         """Takes the tokens of one pass, up to a stop or the cap. A negative one means logits that were not finite."""
         before = len(self.tokens)
         for token in new:
@@ -66,8 +73,10 @@ class Request:
             if len(self.tokens) == self.cap:
                 self.finish_reason = "length"
                 break
+        self.logprobs += logprobs[: len(self.tokens) - before]
         if 0 < before < len(self.tokens):
             self.emitted.append(len(self.tokens) - before)
+            self.drafted.append(drafts)
 
     def _decode(self) -> None:
         end = len(self.tokens) - bool(self.tokens and self.tokens[-1] in self.stop_ids)
@@ -81,10 +90,11 @@ class Request:
 
     def take_piece(self) -> Piece:
         self._decode()
-        tokens, self._taken = self.tokens[self._taken :], len(self.tokens)
-        if self.finish_reason is None:
-            return Piece(self.id, self.stream.take(final=False), tokens)
-        completion = Completion(
-            self.stream.text, self.tokens, self.prompt, self.finish_reason, self.emitted, self.nonfinite_drafts
-        )
-        return Piece(self.id, self.stream.take(final=True), tokens, completion)
+        first, self._taken = self._taken, len(self.tokens)
+        logprobs = None if self.params.logprobs is None else self.logprobs
+        completion = None
+        if self.finish_reason is not None:
+            counts = self.emitted, self.nonfinite_drafts, self.drafted
+            completion = Completion(self.stream.text, self.tokens, self.prompt, self.finish_reason, *counts, logprobs)
+        text = self.stream.take(final=completion is not None)
+        return Piece(self.id, text, self.tokens[first:], completion, None if logprobs is None else logprobs[first:])

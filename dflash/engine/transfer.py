@@ -1,4 +1,4 @@
-"""Copies between host and device that make neither wait for the other."""
+"""Copies to the device that do not make the host wait."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +16,3 @@ def stage(values: Sequence[Any], device: torch.device, dtype: type = np.int64) -
 
 def upload(values: Sequence[Any], device: torch.device, dtype: type = np.int64) -> Tensor:
     return stage(values, device, dtype).to(device, non_blocking=True)
-
-
-class Download:
-    """A result on its way to the host."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True)
-        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
-
-    def wait(self) -> list[Any]:
-        if self._arrived is not None:
-            self._arrived.synchronize()
-        return self._host.tolist()

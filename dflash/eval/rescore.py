@@ -9,7 +9,7 @@ from torch import Tensor
 from dflash.eval.run import Difference, shared_length
 from dflash.models.target import Target
 from dflash.models.views import run_target
-from dflash.sampling.sampler import choose_tokens
+from dflash.sampling.sampler import best_token
 
 
 @torch.no_grad()
@@ -18,7 +18,7 @@ def first_departure(target: Target, prompt: Sequence[int], answer: Sequence[int]
     if not answer:
         return None
     hidden = _before_each(target, prompt, answer)
-    greedy = choose_tokens(target.logits, hidden, None).clamp(min=0).tolist()
+    greedy = best_token(target.logits, hidden).clamp(min=0).tolist()
     at = shared_length(list(answer), greedy)
     return _difference(target, hidden[at], at, answer[at], greedy[at]) if at < len(answer) else None
 

@@ -56,21 +56,23 @@ class ConvLayer(DecoderLayer):
 class Selector(nn.Module):
     def __init__(self, stack: ModelSpec, spec: Dflash2Spec) -> None:
         super().__init__()
-        self.top_k = spec.selector_top_k
         self.predecessor_codebook = nn.Parameter(torch.empty(stack.vocab_size, spec.selector_rank))
         self.successor_codebook = nn.Parameter(torch.empty(stack.vocab_size, spec.selector_rank))
         self.hidden_projection = Linear(stack.hidden_size, spec.selector_rank)
 
-    def walk(self, hidden: Tensor, own: Tensor, candidates: Tensor, anchors: Tensor) -> Tensor:
-        """From all rows' best logits and tokens `[requests * block, k]` to the drafts `[requests, block - 1]`."""
-        by_block = candidates.view(len(anchors), -1, self.top_k)
-        before = by_block.roll(1, 1)
+    def forward(self, hidden: Tensor, logprobs: Tensor, tokens: Tensor, anchors: Tensor) -> Tensor:
+        """Shares out each row's `logprobs` `[requests, rows, 1, k]` anew, after each candidate of the row before."""
+        before = tokens.roll(1, 1)
         before[:, 1] = anchors[:, None]
-        left = self.predecessor_codebook[before.flatten(0, 1)].float() * total(self.hidden_projection(hidden))[:, None]
-        scores = own[:, None] + left @ self.successor_codebook[candidates].float().mT  # [rows, k before, k]
-        follower = scores.argmax(-1).view_as(by_block)  # the best candidate after each one of the row before
-        picks = [torch.zeros_like(anchors)[:, None]]
-        for row in range(1, by_block.shape[1]):
-            picks.append(follower[:, row].gather(1, picks[-1]))
-        drafts = by_block.gather(2, torch.stack(picks, dim=1))[..., 0]
-        return drafts.where(scores.amax((1, 2)).isfinite().view_as(drafts), NOT_FINITE)[:, 1:]
+        projected = total(self.hidden_projection(hidden)).view(*tokens.shape[:2], 1, -1)
+        fit = (self.predecessor_codebook[before].float() * projected) @ self.successor_codebook[tokens].float().mT
+        return (logprobs + fit).log_softmax(-1) + logprobs.logsumexp(-1, keepdim=True)
+
+
+def walk(logprobs: Tensor, candidates: Tensor) -> Tensor:
+    """The chain that takes, at each depth, the best candidate after the one before."""
+    best, follower = logprobs.max(-1)
+    picks = [torch.zeros_like(follower[:, 0, :1])]
+    for row in follower.unbind(1):
+        picks.append(row.gather(1, picks[-1]))
+    return candidates.gather(2, torch.stack(picks[1:], dim=1))[..., 0].where(best[..., 0].isfinite(), NOT_FINITE)

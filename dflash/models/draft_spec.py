@@ -41,6 +41,11 @@ class DraftSpec:
     own_embedding: bool = False
     token_maps: tuple[str, ...] = ()  # which of `d2t` and `t2d` it stores
 
+    @property
+    def branches(self) -> int:
+        """The most children of a row in a tree."""
+        return self.dflash2.selector_top_k if self.dflash2 else min(16, self.head_size or self.stack.vocab_size)
+
 
 def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSpec:
     head_size = None

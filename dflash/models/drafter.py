@@ -5,13 +5,13 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from dflash.models.dflash2 import ConvLayer, Selector
+from dflash.models.dflash2 import ConvLayer, Selector, walk
 from dflash.models.draft_spec import DraftSpec
 from dflash.models.layers import Attention, DecoderLayer, Linear, Norm, View
 from dflash.models.target import Target
 from dflash.ops.linear import logits, project
 from dflash.ops.rope import HeadSpec
-from dflash.sampling.sampler import best_tokens, choose_tokens
+from dflash.sampling.sampler import best_token, best_tokens
 
 
 class Drafter(nn.Module):
@@ -92,8 +92,19 @@ class Drafter(nn.Module):
         return rows if self.d2t is None else (rows + self.d2t[rows.clamp(min=0)]).where(rows >= 0, rows)
 
     def drafts(self, target: Target, hidden: Tensor, anchors: Tensor) -> Tensor:
-        """The chain `[requests, block_size - 1]` after each anchor; negative where the logits were not finite."""
-        head, selector = partial(self.logits, target), self.candidate_selector
-        if selector:
-            return selector.walk(hidden, *best_tokens(head, hidden, selector.top_k), anchors)
-        return self.token_ids(choose_tokens(head, hidden, None)).view(len(anchors), -1)[:, 1:]
+        """From the first rows of each block, the chain after each anchor; negative where the logits were not finite."""
+        if self.candidate_selector:
+            return walk(*self.candidates(target, hidden, anchors))
+        return self.token_ids(best_token(partial(self.logits, target), hidden)).view(len(anchors), -1)[:, 1:]
+
+    def candidates(self, target: Target, hidden: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+        """What `grow_tree` takes: the log-probabilities of each depth's best tokens, and those tokens."""
+        k = self.spec.branches
+        top = best_tokens(partial(self.logits, target), hidden, k)
+        tokens, logprobs = (
+            self.token_ids(top.tokens).view(len(anchors), -1, k),
+            top.logprobs.view(len(anchors), -1, 1, k),
+        )
+        if self.candidate_selector:
+            logprobs = self.candidate_selector(hidden, logprobs, tokens, anchors)
+        return logprobs.expand(-1, -1, k, -1)[:, 1:], tokens[:, 1:]

@@ -14,6 +14,7 @@ from dflash.models.source import Source
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
+from dflash.ops.dispatch import has_same_bits
 
 
 @dataclass(frozen=True)
@@ -105,4 +106,13 @@ def placement(options: EngineOptions) -> tuple[torch.dtype, torch.device]:
             raise OptionError(f"device is {options.device!r}, but torch sees {found} CUDA devices")
         device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
     dtype = options.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32")
+    check_placement(options, getattr(torch, dtype), device)
     return getattr(torch, dtype), device
+
+
+def check_placement(options: EngineOptions, dtype: torch.dtype, device: torch.device) -> None:
+    if options.deterministic and not has_same_bits(dtype, device):
+        raise OptionError(
+            "deterministic=True needs a CUDA device with Triton, in bfloat16 or float16; "
+            f"this is {device} in {str(dtype).removeprefix('torch.')}"
+        )

@@ -1,6 +1,8 @@
 """The one rule that chooses between an op's torch form and its kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,11 +15,27 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 HAS_TRITON = find_spec("triton") is not None
+SAME_BITS = ContextVar("same_bits", default=False)
 
 
 def use_kernel(tensor: Tensor) -> bool:
     """Kernels have no backward pass, and `torch.compile` does better with the torch form."""
     return tensor.is_cuda and HAS_TRITON and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+
+
+@contextmanager
+def same_bits(wanted: bool) -> Iterator[None]:
+    """Inside, a kernel's result for a row depends on no other row, and not on how many there are."""
+    token = SAME_BITS.set(wanted)
+    try:
+        yield
+    finally:
+        SAME_BITS.reset(token)
+
+
+def has_same_bits(dtype: torch.dtype, device: torch.device) -> bool:
+    """Elsewhere the products are the vendor's, whose order of summing follows the number of rows."""
+    return device.type == "cuda" and HAS_TRITON and dtype != torch.float32
 
 
 @cache

@@ -22,17 +22,6 @@ class Tree:
     def chain(cls, tokens: Tensor) -> "Tree":
         return cls(tokens, _chain_parents(tokens.shape[1], tokens.device).expand_as(tokens))
 
-    @classmethod
-    def branching(cls, tokens: Tensor, parents: Tensor) -> "Tree":
-        """At most 64 rows."""
-        rows = tokens.shape[1]
-        index = torch.arange(rows, device=tokens.device).expand_as(tokens)
-        depths, ancestors, above = (index > 0).long(), (1 << index) | 1, parents
-        for _ in range((rows - 1).bit_length()):  # each round doubles the distance to `above`
-            depths, ancestors = depths + depths.gather(1, above), ancestors | ancestors.gather(1, above)
-            above = above.gather(1, above)
-        return cls(tokens, parents, depths, ancestors)
-
     @property
     def mask(self) -> Mask:
         return Mask(ancestors=None if self.ancestors is None else self.ancestors.flatten())
@@ -40,6 +29,12 @@ class Tree:
     def positions(self, stored: Tensor) -> Tensor:
         """The rows' rotary positions, given where they are stored: the anchor's plus the depth."""
         return stored if self.depths is None else (stored.view_as(self.depths)[:, :1] + self.depths).flatten()
+
+    def paths(self) -> Tensor:
+        """`[requests * rows, rows]`: for each row, its ancestors' tokens and its own, with -1 for the other rows."""
+        index = torch.arange(self.tokens.shape[1], device=self.tokens.device)
+        seen = index <= index[:, None] if self.ancestors is None else (self.ancestors[..., None] >> index & 1).bool()
+        return self.tokens[:, None].where(seen, -1).flatten(0, 1)
 
 
 @cache

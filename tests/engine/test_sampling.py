@@ -58,9 +58,11 @@ def p_value(counts, chances):
     ],
     ids=str,
 )
-def test_joint_counts_follow_the_target(four, knobs):
+@pytest.mark.parametrize("tree_size", [None, 3])
+def test_joint_counts_follow_the_target(four, knobs, tree_size):
+    shape = {"speculation": "tree", "tree_size": tree_size} if tree_size else {}
     params = [SamplingParams(max_tokens=3, seed=seed, **knobs) for seed in range(DRAWS)]
-    done = four.engine(max_batch=256, max_seq_len=8).generate([PROMPT] * DRAWS, params)
+    done = four.engine(max_batch=256, max_seq_len=8, **shape).generate([PROMPT] * DRAWS, params)
     counts, chances = Counter(tuple(out.token_ids) for out in done), exact(four.target, knobs)
     assert {tuple(out.emitted) for out in done} == {(1, 1), (2,)}  # drafts were both accepted and refused
     assert all(chances[answer] > 0 for answer in counts)

@@ -9,11 +9,10 @@ from dflash import SamplingParams
 from dflash.config import EngineOptions
 from dflash.engine.runner import Runner
 from dflash.engine.sizing import plan_for
-from dflash.engine.speculator import Speculator
-from dflash.sampling.tree import Tree
+from dflash.sampling.sampler import Needs
 from tests.support import faults
 from tests.support.kernels import DEVICE
-from tests.support.oracles import assert_idle, plain, solo, trace, traces
+from tests.support.oracles import assert_idle, solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PROMPTS = random_prompts([9, 17, 5, 40, 3, 21, 12, 30], seed=5)
@@ -21,14 +20,15 @@ GREEDY = SamplingParams(max_tokens=40)
 MIXED = [replace(GREEDY, temperature=n % 2 * 1.5, top_k=n % 4, top_p=0.9, seed=n) for n in range(8)]
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_the_step_reads_nothing_back(pair, sampled):
+@pytest.mark.parametrize("needs", [Needs(), Needs(True, True, True)])
+def test_the_step_reads_nothing_back(any_pair, needs):
     """A tensor on the `meta` device has no values, so any read fails."""
-    loaded = pair.engine().pair
+    loaded = any_pair.engine().pair
     loaded.target.to("meta"), loaded.drafter.to("meta").freeze()
     plan = plan_for(loaded.target.spec, loaded.drafter.spec, EngineOptions(), torch.float32, 2**24)
-    slots = torch.zeros(4, dtype=torch.int64, device="meta")
-    assert Runner(loaded, plan, 8).decoder.step(slots, sampled, 64).shape == (4, 2 + 4)
+    runner, slots = Runner(loaded, plan, EngineOptions()), torch.zeros(4, dtype=torch.int64, device="meta")
+    for shape in runner.shapes:
+        assert runner.decoder.step(slots, shape, needs, 64).rows.shape == (4, 2 + 2 * min(shape.rows, 4))
 
 
 @pytest.mark.kernel
@@ -37,28 +37,6 @@ def test_kernels_give_the_tokens_and_acceptance_of_the_torch_forms(pair, monkeyp
     wanted = solo(pair, PROMPTS[:3], params)
     monkeypatch.setattr("dflash.ops.dispatch.use_kernel", lambda tensor: True)
     assert traces(pair.engine(device=DEVICE.type, max_batch=4).generate(PROMPTS[:3], params)) == wanted
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_branching_tree_is_verified_and_committed(pair, monkeypatch, device):
-    """The right tokens sit on rows 2 and 3, so both caches have to move them."""
-    prompt, tokens = PROMPTS[0], plain(pair.target, PROMPTS[0], 40)
-    text, parents = torch.tensor(prompt + tokens + [0] * 8, device=device), torch.tensor([[0, 0, 0, 2]], device=device)
-    ahead, wrong = torch.tensor([0, 1, 1, 2], device=device), torch.tensor([0, 1, 0, 0], device=device)
-
-    def propose(self, slots, anchors, max_keys):
-        drafts = (text[self.context.ctx_len[slots][:, None] + ahead] + wrong) % 6
-        return Tree.branching(drafts, parents), torch.zeros_like(anchors)
-
-    def context_after(engine):
-        (out,) = engine.generate([prompt], GREEDY)
-        return out, engine._core.runner.decoder.speculator.context.pool[:, :, 16 : 16 + 46].cpu()
-
-    _, wanted = context_after(pair.engine(max_batch=1))
-    monkeypatch.setattr(Speculator, "propose", propose)
-    out, context = context_after(pair.engine(device=device, max_batch=1))
-    assert trace(out) == (tokens, [3] * 13)
-    torch.testing.assert_close(context, wanted, atol=2e-3, rtol=0)
 
 
 def breathe(engine):
@@ -85,11 +63,12 @@ def test_a_batch_that_grows_and_shrinks(pair, device):
 
 
 @pytest.mark.gpu
-def test_graph_replay_equals_eager(pair):
-    replayed, eager = (pair.engine(device="cuda", dtype="bfloat16") for _ in range(2))
+@pytest.mark.parametrize("speculation", ["chain", "tree"])
+def test_graph_replay_equals_eager(pair, speculation):
+    replayed, eager = (pair.engine(device="cuda", dtype="bfloat16", speculation=speculation) for _ in range(2))
     eager._core.runner.graphs = None
     assert breathe(replayed) == breathe(eager)
-    assert {size for size, _ in replayed._core.runner.graphs._captured} == {1, 2, 4, 8}
+    assert {size for size, *_ in replayed._core.runner.graphs._captured} == {1, 2, 4, 8}
 
 
 @pytest.mark.gpu

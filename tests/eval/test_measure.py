@@ -14,6 +14,7 @@ from dflash.eval.run import Span
 from dflash.eval.text import format_run
 from dflash.models.source import Source
 from dflash.prompts import PromptRecord
+from dflash.sampling.sampler import Sampler
 from tests.support import tiny
 from tests.support.oracles import assert_idle, plain, plain_model, solo, traces
 from tests.support.scripted import script_drafter, script_target
@@ -179,13 +180,13 @@ def test_speedup_finds_the_same_text(pair, tmp_path):
 
 
 def test_a_corrupted_text_shows_its_first_difference_and_margin(pair, monkeypatch):
-    choose, prompt = Decoder._choose, [0, 1, 2]
+    choose, prompt = Sampler.choose, [0, 1, 2]
 
-    def corrupt(self, hidden, slots, positions, sampled):
-        tokens = choose(self, hidden, slots, positions, sampled)
-        return tokens.where(positions != 7, (tokens + 1) % 6) if self.speculator else tokens
+    def corrupt(self, head, hidden, slots, positions, needs, tree=None):
+        tokens, _ = choose(self, head, hidden, slots, positions, needs, tree)
+        return tokens.where(positions != 7, (tokens + 1) % 6) if len(hidden) > len(slots) else tokens, None
 
-    monkeypatch.setattr(Decoder, "_choose", corrupt)
+    monkeypatch.setattr(Sampler, "choose", corrupt)
     engine, right = pair.engine(), plain(pair.target, prompt, 12)
     run = evaluate(engine, ["abc"], SHORT, raw=True, speedup=True)
     found = run.speedup.differences["1"]

@@ -6,7 +6,6 @@ import torch
 
 from dflash.ops.address import PageLayout, Rows
 from dflash.ops.attention import Mask, paged_attention
-from dflash.sampling.tree import Tree
 from tests.support.kernels import DEVICE, assert_near, both_dtypes, both_forms, ints, noise
 
 
@@ -85,7 +84,8 @@ def test_a_row_of_a_tree_sees_its_ancestors_only(form, rows):
     def sees(row, other):
         return row == other or (row > 0 and sees(parents[row], other))
 
-    mask = Tree.branching(ints([parents] * 2), ints([parents] * 2)).mask
+    bits = [sum(sees(row, other) << other for other in range(rows)) for row in range(rows)]
+    mask = Mask(ancestors=ints([(word + 2**63) % 2**64 - 2**63 for word in bits] * 2))
     got, wanted = attend(form(paged_attention), [(5, rows), (90, rows)], (2, 1, 16), torch.float32, sees, mask, True)
     assert_near(got, wanted, torch.float32)
 

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.attention import Mask
+from dflash.ops.dispatch import SAME_BITS
 from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
 
 MAX_SPLITS = 16
+FIXED_SPLITS = 8  # for the same bits in any batch
 
 
 @triton.jit(do_not_specialize=["tiles", "table_stride"])
@@ -107,10 +109,11 @@ def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.cons
 def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
     (count, heads, dim), kv_heads, requests = q.shape, cache.shape[2], len(rows.slots)
     lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
-    tile = 16 if rows.uniform and lanes <= 16 else 32 if wide else 64
+    tile = 16 if rows.uniform and lanes <= 16 and not SAME_BITS.get() else 32 if wide else 64
     tiles = blocks(lanes, tile)
     room = 2 * processors(q.device) // (requests * tiles * kv_heads)
     splits = min(MAX_SPLITS, padded(room + 1) // 2) if rows.uniform and room else 1
+    splits = FIXED_SPLITS if SAME_BITS.get() else splits
 
     out = q.new_empty(count, heads * dim)
     parts = q.new_empty(count, heads, splits, dim, dtype=torch.float32) if splits > 1 else out

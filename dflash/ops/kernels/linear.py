@@ -1,4 +1,5 @@
-"""Products of few rows, which are bound by reading the weights. Larger ones go to cuBLAS."""
+"""Products of few rows, which are bound by reading the weights. Larger ones go to cuBLAS, unless a row's bits
+must not depend on the batch: this kernel sums in one order whatever its tiles."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dflash.ops.dispatch import SAME_BITS
 from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
 
 SKINNY_ROWS = 64
@@ -21,7 +23,7 @@ def _product(
     """One program sums `SPAN` inputs for `BN` outputs. The weights are the left operand: that side must be wide."""
     n = tl.program_id(0) * BN + tl.arange(0, BN)
     split = tl.program_id(1)
-    m = tl.arange(0, BM)
+    m = tl.program_id(2).to(tl.int64) * BM + tl.arange(0, BM)
     k = split * SPAN + tl.arange(0, BK)
     # Lanes past an edge read a valid row again; their sums are not stored.
     w_at = weight + (n % N).to(tl.int64)[:, None] * K + k[None, :]
@@ -61,7 +63,7 @@ def _gate(both, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
 
 
 def _is_skinny(x: Tensor, weight: Tensor) -> bool:
-    return 0 < len(x) <= SKINNY_ROWS and x.dtype == weight.dtype != torch.float32
+    return (0 < len(x) <= SKINNY_ROWS or SAME_BITS.get()) and x.dtype == weight.dtype != torch.float32
 
 
 def _splits(weight: Tensor) -> int:
@@ -77,9 +79,10 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: boo
     splits, rows, outputs = out.shape
     span = x.shape[1] // splits
     deep = span % 128 == 0 and not gated and rows <= 32
-    _product[blocks(outputs, TILE), splits](
+    tile = min(max(16, padded(rows)), 128)
+    _product[blocks(outputs, TILE), splits, blocks(rows, tile)](
         x.contiguous(), weight, bias, out, rows,
-        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, BM=max(16, padded(rows)), BN=TILE, BK=128 if deep else 64,
+        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, BM=tile, BN=TILE, BK=128 if deep else 64,
         num_stages=4, **chained(x.device),
     )  # fmt: skip
     return out
