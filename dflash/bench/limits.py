@@ -1,5 +1,6 @@
 """Two yardsticks for a step: the time to read its bytes, and the time of its matrix products alone."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -7,9 +8,9 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from dflash.models.layers import Linear
+from dflash.models.layers import Experts, Linear
 from dflash.models.pair import Pair
 
 _PROBE_BYTES = {"cuda": 2 * 2**30, "cpu": 2**29}  # far larger than any cache
@@ -44,29 +45,51 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def step_weights(pair: Pair) -> list[Tensor]:
-    """The matrices that a step reads: the target's layers, the drafter, and the output head once for each.
+    """The matrices that every row meets: the target's layers, the drafter, and an output head for each.
 
     The drafter's K and V weights count twice, for its block and for the new context.
     """
-    weights = [pair.drafter.context_projection()[0]] if pair.drafter else []
-    for model in filter(None, (pair.drafter, pair.target.layers)):
-        weights += [module.weight for module in model.modules() if isinstance(module, Linear)]
-        weights.append(pair.target.head_weight)
+    weights = [*_matrices(pair.target.layers), pair.target.head_weight]
+    if drafter := pair.drafter:
+        weights += [*_matrices(drafter, but=drafter.embed_tokens), drafter.context_projection()[0]]
+        weights += [] if drafter.lm_head else [pair.target.head_weight]
     return weights
 
 
-def kv_bytes_per_token(pair: Pair) -> int:
-    stacks = [pair.target.spec, pair.drafter.spec.stack] if pair.drafter else [pair.target.spec]
-    return sum(2 * stack.layers * stack.kv_heads * stack.head_dim for stack in stacks) * pair.dtype.itemsize
+def _matrices(model: nn.Module, but: nn.Module | None = None) -> list[Tensor]:
+    return [module.weight for module in model.modules() if isinstance(module, Linear) and module is not but]
 
 
-def products_seconds(pair: Pair, rows: int) -> float:
-    """Each of `step_weights` times `rows` rows, by the vendor's library, with nothing in between."""
-    weights = step_weights(pair)
-    inputs = {w.shape[1]: torch.randn(rows, w.shape[1], dtype=w.dtype, device=w.device) for w in weights}
+def expert_weights(pair: Pair, touched: float) -> list[Tensor]:
+    """In each layer that has experts, the two stacked matrices of `touched` of them."""
+    stacks = [stack for module in pair.target.modules() if isinstance(module, Experts) for stack in module.parameters()]
+    return [stack.flatten(0, 1)[: round(touched * stack.shape[1])] for stack in stacks]
+
+
+def cache_bytes(pair: Pair, context: int) -> int:
+    """What a step reads of one request: the K/V that its layers see, and its recurrent state."""
+    target, itemsize = pair.target.spec, pair.dtype.itemsize
+    entries = target.attention_layers * context * target.kv_heads * target.head_dim
+    if pair.drafter:
+        spec = pair.drafter.spec
+        seen = sum(min(context, mask.window or context) for mask in spec.masks)
+        entries += seen * spec.stack.kv_heads * spec.stack.head_dim
+    return 2 * entries * itemsize + (target.delta.state_bytes(target.recurrent_layers, itemsize) if target.delta else 0)
+
+
+def products_seconds(pair: Pair, rows: int, touched: float = 0) -> float:
+    """Each of `step_weights` times `rows` rows, by the vendor's library, with nothing in between.
+
+    A layer's `touched` experts go as one matrix, times the rows that each of them has on average.
+    """
+    work = [(weight, rows) for weight in step_weights(pair)]
+    if touched and (experts := pair.target.spec.experts):
+        work += [(weight, math.ceil(rows * experts.top / touched)) for weight in expert_weights(pair, touched)]
+    sizes = {(count, weight.shape[1]) for weight, count in work}
+    inputs = {size: torch.randn(size, dtype=pair.dtype, device=pair.device) for size in sizes}
 
     def products() -> None:
-        for weight in weights:
-            F.linear(inputs[weight.shape[1]], weight)
+        for weight, count in work:
+            F.linear(inputs[count, weight.shape[1]], weight)
 
     return seconds_of(products, pair.device)

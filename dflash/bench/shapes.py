@@ -18,23 +18,69 @@ _QWEN3 = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 1_000_000,
 }
-_QWEN3_DRAFTER = {
-    "architectures": [ARCHITECTURE],
-    "num_hidden_layers": 5,
-    "num_target_layers": 36,
-    "block_size": 16,
-    "dflash_config": {"mask_token_id": 151669, "target_layer_ids": [1, 9, 17, 25, 33]},
+_QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262144,
+    "rope_parameters": {"rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
 }
-_WIDTHS = {
-    "qwen3-4b": {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
-    "qwen3-8b": {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
+_QWEN3_MOE = _QWEN3 | {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_WINDOWED = {
+    "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+    "use_sliding_window": True,
+    "sliding_window": 4096,
+}
+
+
+def _drafter(layers: int, taps: range, mask_token_id: int = 151669, **keys: Any) -> dict[str, Any]:
+    own = {"block_size": 16, "mask_token_id": mask_token_id, "target_layer_ids": list(taps)}
+    return _QWEN3 | {"architectures": [ARCHITECTURE], "num_hidden_layers": layers, "dflash_config": own} | keys
+
+
+# The target, its drafter, and the widths of both.
+_SHAPES: dict[str, tuple[dict[str, Any], ...]] = {
+    "qwen3-4b": (
+        _QWEN3,
+        _drafter(5, range(1, 34, 8)),
+        {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True},
+    ),
+    "qwen3-8b": (_QWEN3, _drafter(5, range(1, 34, 8)), {"hidden_size": 4096, "intermediate_size": 12288}),
+    "qwen3.5-4b": (
+        _QWEN3_5,
+        _drafter(6, range(1, 30, 4), 248077, vocab_size=248320, max_position_embeddings=262144, **_WINDOWED),
+        {"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True},
+    ),
+    # This drafter's shape is assumed: eight dense layers with the target's heads.
+    "qwen3-30b-a3b": (
+        _QWEN3_MOE,
+        _drafter(8, range(1, 46, 11), num_key_value_heads=4),
+        {"hidden_size": 2048, "intermediate_size": 6144},
+    ),
 }
 
 
 def shape_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `config.json` of the target and of its drafter."""
-    target = _QWEN3 | _WIDTHS[checks.choice("shape", name, _WIDTHS)]
-    return target, target | _QWEN3_DRAFTER
+    target, draft, widths = _SHAPES[checks.choice("shape", name, _SHAPES)]
+    return target | widths, draft | widths | {"num_target_layers": target["num_hidden_layers"]}
 
 
 def shape_spec(name: str, drafter: bool = True) -> PairSpec:

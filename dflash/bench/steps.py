@@ -5,16 +5,19 @@ import random
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from dflash import checks
-from dflash.bench.limits import kv_bytes_per_token, products_seconds, read_bandwidth, step_weights
+from dflash.bench.limits import cache_bytes, expert_weights, products_seconds, read_bandwidth, step_weights
 from dflash.bench.shapes import shape_spec
 from dflash.config import MAX_BATCH, EngineOptions
 from dflash.engine.engine import Engine
 from dflash.errors import CheckpointError, OptionError
+from dflash.models.layers import Mixture
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.request import SamplingParams
 
@@ -30,10 +33,12 @@ class StepTiming:
     rows: int  # verified for each request
     step_ms: float  # the median
     step_ms_p90: float
-    floor_ms: float  # the step's weights and live K/V, over the bandwidth
+    floor_ms: float  # the step's weights, live K/V and recurrent states, over the bandwidth
     products_ms: float
     bandwidth_gb_s: float
     overhead_bytes: int | None  # the peak of GPU memory beyond weights and caches
+    experts_touched: float | None = None  # by a step in a layer, on average; the floor counts only these
+    recurrent_bytes: int | None = None  # of a running request: its state and its journal
 
 
 def time_steps(
@@ -81,17 +86,22 @@ def _time(
     room = _room(options, batch, context, steps, block)
     sized = replace(options, max_batch=batch, max_seq_len=options.max_seq_len or context + room)
     on_gpu = pair.device.type == "cuda"
+    spec, itemsize, generator = pair.target.spec, pair.dtype.itemsize, random.Random(0)
+    prompts = [generator.choices(range(spec.vocab_size), k=context) for _ in range(batch)]
+    params = replace(params, max_tokens=room, ignore_eos=True)
     with Engine.from_options(sized, pair) as engine:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        generator = random.Random(0)
-        for _ in range(batch):
-            prompt = generator.choices(range(pair.target.spec.vocab_size), k=context)
-            engine.add(prompt, replace(params, max_tokens=room, ignore_eos=True))
-        seconds = _step_seconds(engine, batch, steps)
+        seconds = list(_steady_steps(engine, prompts, params, steps))
         caches = sum(pool.bytes for pool in engine.stats().pools)
         overhead = _peak_gpu_bytes() - caches - _weight_bytes(pair) if on_gpu else None
-    floor_bytes = sum(weight.nbytes for weight in step_weights(pair)) + batch * context * kv_bytes_per_token(pair)
+    touched = _experts_touched(pair, sized, prompts, params, steps)
+    weights = step_weights(pair) + expert_weights(pair, touched)
+    floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(pair, context)
+    recurrent = None
+    if delta := spec.delta:
+        layers = spec.recurrent_layers
+        recurrent = delta.state_bytes(layers, itemsize) + delta.journal_bytes(layers, block, itemsize)
     return StepTiming(
         device=torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {torch.get_num_threads()} threads",
         dtype=str(pair.dtype).removeprefix("torch."),
@@ -101,28 +111,58 @@ def _time(
         step_ms=1e3 * statistics.median(seconds),
         step_ms_p90=1e3 * sorted(seconds)[len(seconds) * 9 // 10],
         floor_ms=1e3 * floor_bytes / bandwidth,
-        products_ms=1e3 * products_seconds(pair, batch * block),
+        products_ms=1e3 * products_seconds(pair, batch * block, touched),
         bandwidth_gb_s=bandwidth / 1e9,
         overhead_bytes=overhead,
+        experts_touched=touched or None,
+        recurrent_bytes=recurrent,
     )
 
 
-def _step_seconds(engine: Engine, batch: int, steps: int) -> list[float]:
-    """Each call waits for the step before it, so in a steady run a call lasts as long as a step."""
+def _steady_steps(engine: Engine, prompts: list[list[int]], params: SamplingParams, steps: int) -> Iterator[float]:
+    """Runs the prompts, and yields the seconds of `steps` steps in which all of them decode.
+
+    Each call waits for the step before it, so in a steady run a call lasts as long as a step.
+    """
+    for number, prompt in enumerate(prompts):
+        engine.add(prompt, replace(params, seed=number))
     started: set[int] = set()
-    seconds: list[float] = []
-    while len(seconds) < _SETTLING_STEPS + steps:
+    done = -_SETTLING_STEPS
+    while done < steps:
         start = time.perf_counter()
         pieces = engine.step()
-        if len(started) == batch:
-            seconds.append(time.perf_counter() - start)
+        seconds, steady = time.perf_counter() - start, len(started) == len(prompts)
         started.update(piece.request_id for piece in pieces)
         ended = {piece.completion.finish_reason for piece in pieces if piece.completion}
         if "error" in ended:
             raise CheckpointError("the target's logits are not finite")
         if ended or engine.stats().preemptions:
             raise OptionError("the batch cannot run to the end of the timing: raise max_seq_len or max_bytes")
-    return seconds[_SETTLING_STEPS:]
+        done += steady
+        if done > 0:
+            yield seconds
+
+
+def _experts_touched(
+    pair: Pair, options: EngineOptions, prompts: list[list[int]], params: SamplingParams, steps: int
+) -> float:
+    """The mean over layers and steps. Counting costs time, so it is done in a second run of the same steps."""
+    mixtures = [module for module in pair.target.modules() if isinstance(module, Mixture)]
+    if not mixtures:
+        return 0
+    count = mixtures[0].router.spec.count
+    chosen = torch.zeros(len(mixtures), count + 1, device=pair.device)  # the last is the shared expert
+
+    def note(layer: int, mixture: Mixture, inputs: tuple[torch.Tensor]) -> None:
+        chosen[layer].zero_().index_fill_(0, mixture.router.choose(*inputs).experts.flatten().long(), 1)
+
+    with ExitStack() as stack:
+        for layer, mixture in enumerate(mixtures):
+            stack.enter_context(mixture.register_forward_pre_hook(partial(note, layer)))
+        engine = stack.enter_context(Engine.from_options(options, pair))
+        return statistics.mean(
+            float(chosen[:, :count].sum(1).mean()) for _ in _steady_steps(engine, prompts, params, steps)
+        )
 
 
 def _peak_gpu_bytes() -> int:

@@ -202,7 +202,8 @@ def _delta_shape(parsed: Any, label: str) -> DeltaShape:
     whole_number(shape.conv_size, "linear_conv_kernel_dim", label, 2, 8)
     if shape.value_heads % shape.key_heads:
         raise CheckpointError(
-            f"{label}: linear_num_key_heads ({shape.key_heads}) must divide linear_num_value_heads ({shape.value_heads})"
+            f"{label}: linear_num_key_heads ({shape.key_heads}) must divide "
+            f"linear_num_value_heads ({shape.value_heads})"
         )
     return shape
 

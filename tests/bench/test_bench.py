@@ -13,6 +13,7 @@ from dflash.models.drafter import Drafter
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
+from tests.support.families import write_family
 
 # The tiny pair, in float32. A target layer: q 64, k 32 and v 32 from 32; o 32 from 64; three of 48 by 32.
 TARGET_BYTES = 4 * (3 * (128 * 32 + 32 * 64 + 3 * 48 * 32) + 6 * 32)
@@ -45,7 +46,39 @@ def test_published_shapes(name, gigabytes, target_size, draft_size):
     assert sum(weight.numel() for weight in pair.target.parameters()) == target_size
     assert sum(weight.numel() for weight in pair.drafter.parameters()) == draft_size
     assert round(sum(weight.nbytes for weight in limits.step_weights(pair)) / 1e9, 2) == gigabytes
-    assert limits.kv_bytes_per_token(pair) == (144 + 20) * 1024
+    assert limits.cache_bytes(pair, 1) == (144 + 20) * 1024
+
+
+def test_the_hybrid_shape():
+    spec = shapes.shape_spec("qwen3.5-4b")
+    with torch.device("meta"):
+        pair = Pair(Target(spec.target).bfloat16(), Drafter(spec.draft).bfloat16(), Tokenizer())
+    assert sum(weight.numel() for weight in pair.target.parameters()) == 4_205_751_296
+    assert sum(weight.numel() for weight in pair.drafter.parameters()) == 634_425_856
+    state = limits.cache_bytes(pair, 0)
+    assert 49 < state / 2**20 < 50
+    assert limits.cache_bytes(pair, 5000) - state == ((32 + 4) * 5000 + 20 * 4096) * 1024
+
+
+def test_the_shape_with_experts():
+    spec = shapes.shape_spec("qwen3-30b-a3b")
+    with torch.device("meta"):
+        target = Target(spec.target)
+    assert sum(weight.numel() for weight in target.parameters()) == 30_532_122_624
+
+
+def test_the_floor_counts_the_experts_touched_and_the_recurrent_state(bench, tmp_path):
+    models = ["--model", write_family(tmp_path / "target", "qwen3_5_moe"), "--no-draft", "--device", "cpu"]
+    _, out, _, (one, many) = bench("--batch", "1,4", models=models)
+    assert one["experts_touched"] == 2 < many["experts_touched"] <= 5
+    # Two recurrent layers, one with attention, three routers with shared experts, and the head.
+    always = 4 * 32 * (2 * (68 + 16) + (192 + 64) + 3 * (6 + 3 * 24) + 6)
+    expert, state, kv = 4 * 3 * 16 * 32, 4 * 2 * 2 * (8 * 16 + 3 * 40), 4 * 2 * 32
+    for r in (one, many):
+        floor = always + 3 * r["experts_touched"] * expert + r["batch"] * (state + 10 * kv)
+        assert r["floor_ms"] == pytest.approx(floor / 1e3, rel=5e-3)
+    assert one["recurrent_bytes"] == state + 4 * 2 * 2 * (40 + 16 + 8 + 1)
+    assert out.splitlines()[1].endswith("experts touched  recurrent MiB")
 
 
 def test_the_floor_and_the_table(bench):
@@ -86,7 +119,7 @@ def test_bandwidth_is_bytes_over_seconds(monkeypatch):
 
 def test_a_shape_has_random_weights(bench, monkeypatch):
     narrow = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 8, "head_dim": 2}
-    monkeypatch.setitem(shapes._WIDTHS, "narrow", narrow)
+    monkeypatch.setitem(shapes._SHAPES, "narrow", (*shapes._SHAPES["qwen3-4b"][:2], narrow))
     code, out, _, (result,) = bench("--shape", "narrow", "--steps", 1, models=["--device", "cpu"])
     assert (code, result["rows"]) == (0, 16)
     assert out.startswith("narrow shape, random weights")

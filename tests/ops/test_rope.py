@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from dflash.ops.rope import HeadSpec, Rotation, rope_and_cache
+from dflash.ops.rope import HeadSpec, Rotation, gate_heads, rope_and_cache
 from tests.support.kernels import DEVICE, assert_near, both_dtypes, both_forms, ints, kernel, noise, torch_form
 
 ADDRESSES = [7, -1, 3, 12, 4]
@@ -39,3 +41,17 @@ def test_a_value_that_is_not_finite_moves_into_its_key(form, bad):
     form(rope_and_cache)(qkv, head_spec(2, 2, 8, False, torch.float32), cache, ints(ADDRESSES))
     assert cache[1].isfinite().all()
     assert cache[0].isnan().any(-1).nonzero().tolist() == [[3, 1]]
+
+
+@pytest.mark.kernel
+@both_dtypes
+@pytest.mark.parametrize(("q_heads", "kv_heads", "dim", "pairs", "splits"), [(8, 2, 256, 32, 2), (3, 1, 24, 3, 1)])
+def test_gated_heads_that_are_partly_rotated(dtype, q_heads, kv_heads, dim, pairs, splits):
+    spec = replace(head_spec(q_heads, kv_heads, dim, True, dtype), norm_offset=1.0, gated=True)
+    spec.rotation.frequencies = spec.rotation.frequencies[:pairs]
+    qkv, got = noise(splits, 5, 2 * (q_heads + kv_heads) * dim), noise(2, 16, kv_heads, dim, dtype=dtype)
+    wanted = got.clone()
+    q = kernel(rope_and_cache)(qkv, spec, got, ints(ADDRESSES))
+    assert_near(q, torch_form(rope_and_cache)(qkv, spec, wanted, ints(ADDRESSES)), dtype)
+    assert_near(got, wanted, dtype)
+    assert_near(kernel(gate_heads)(q.flatten(1), qkv, dim), torch_form(gate_heads)(q.flatten(1), qkv, dim), dtype)

@@ -15,8 +15,9 @@ from dflash.files import check_writable, write_atomically
 if TYPE_CHECKING:
     from dflash.bench.steps import StepTiming
 
+_SHAPES = "qwen3-4b, qwen3-8b, qwen3.5-4b or qwen3-30b-a3b"
 _FLAGS = (
-    Flag("shape", TEXT, "Random weights of a published size, in place of --model and --draft: qwen3-4b or qwen3-8b."),
+    Flag("shape", TEXT, f"Random weights of a published size, in place of --model and --draft: {_SHAPES}."),
     Flag("batch", INTEGER, "Batch sizes, such as 1,32. Default: 1.", many=True),
     Flag("context", INTEGER, "Prompt lengths. Default: 512.", many=True),
     Flag("steps", INTEGER, "Steps to time for each. Default: 50."),
@@ -52,13 +53,17 @@ def bench(given: Given) -> None:
 
 
 def _print_row(t: "StepTiming", title: str | None) -> None:
+    recurrent = None if t.recurrent_bytes is None else t.recurrent_bytes / 2**20
+    optional = {"experts touched": t.experts_touched, "recurrent MiB": recurrent}
+    extra = {name: f"{figure:.1f}" for name, figure in optional.items() if figure is not None}
+    headings = *_HEADINGS, *extra
     if title:
         print(f"{title}; {t.device}; {t.dtype}; {t.rows} rows a request; reads {t.bandwidth_gb_s:,.0f} GB/s")
-        print("  ".join(_HEADINGS))
+        print("  ".join(headings))
     figures = t.step_ms, t.floor_ms, t.step_ms / t.floor_ms, t.products_ms, t.step_ms / t.products_ms
     overhead = "-" if t.overhead_bytes is None else f"{t.overhead_bytes / 1e9:.2f}"
-    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead
-    print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, _HEADINGS, strict=True)), flush=True)
+    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead, *extra.values()
+    print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, headings, strict=True)), flush=True)
 
 
 COMMAND = Command(bench, _FLAGS)

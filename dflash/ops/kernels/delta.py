@@ -43,7 +43,7 @@ def _convolve(projected, conv, tail, row, stop, split_stride, DIM, BLOCK, WIDTH,
 
 @triton.jit
 def _inverse(upper):
-    """Of the identity plus a strict upper triangle, by joining diagonal blocks in pairs: a power series would cancel."""
+    """Of the identity plus a strict upper triangle, by joining diagonal blocks in pairs: a series would cancel."""
     apart = tl.arange(0, TILE)[:, None] ^ tl.arange(0, TILE)[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -upper, 0.0))
     for level in tl.static_range(1, 4):
@@ -108,7 +108,7 @@ def _save(matrices, tails, index, matrix, tail, DK, DV, BK, BV, CONV):
     _store_rows(tails + index * (CONV - 1) * (2 * DK + DV), tail, row, CONV - 1, 2 * DK + DV, 2 * DK + DV)
 
 
-@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_rows"])
+@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_rows", "slots", "starts"])
 def _mix(
     projected, conv, a_log, dt_bias, norm, out, matrices, tails, of_slot, mark_positions, mark_states,
     slots, starts, lengths, inputs, keys, updates, decays, layer, layers, most, all_rows, journal_rows, eps,
@@ -282,8 +282,9 @@ def _launch(
     else:
         cache = None, weights.conv.new_zeros(shape.conv_size - 1, shape.head_channels), *[None] * 6
     _mix[shape.value_heads, requests](
-        projected.contiguous(), weights.conv.permute(2, 1, 0).contiguous(), weights.a_log, weights.dt_bias, weights.norm,
-        out, *cache, *(journal or [None] * 4), layer, states.matrices.shape[1] if states else 1, most, all_rows,
+        projected.contiguous(), weights.conv.permute(2, 1, 0).contiguous(),
+        weights.a_log, weights.dt_bias, weights.norm, out, *cache, *(journal or [None] * 4),
+        layer, states.matrices.shape[1] if states else 1, most, all_rows,
         journal.decays.shape[3] if journal else 0, weights.eps,
         KEY_HEADS=shape.key_heads, HEADS=shape.value_heads, MARKS=states.mark_states.shape[1] if states else 1,
         SPLITS=splits, ONE_TILE=journal is not None and most <= TILE.value,

@@ -57,32 +57,13 @@ def _list_pairs(experts, lists, lengths, rows, pairs, BLOCK: tl.constexpr, PDL: 
     tl.store(lengths + expert, length)
 
 
-@triton.jit
-def _product(x_rows, weight, out_rows, real, share, N, K, GATED, BM, BN, BK):
-    """`BN` outputs for a tile. Lanes past an edge read a valid row again; their sums are not stored."""
-    n = tl.program_id(1) * BN + tl.arange(0, BN)
-    k = tl.arange(0, BK)
-    w_at = weight + (n % N)[:, None] * K + k[None, :]
-    x_at = x_rows[None, :] + k[:, None]
-    acc = tl.zeros((BN, BM), tl.float32)
-    up = tl.zeros((BN, BM), tl.float32)
-    for done in range(0, K, BK):
-        inside = k < (BK if K % BK == 0 else K - done)
-        xs = tl.load(x_at + done, inside[:, None], other=0.0)
-        acc = tl.dot(tl.load(w_at + done, inside[None, :], other=0.0), xs, acc, input_precision="ieee")
-        if GATED:
-            up = tl.dot(tl.load(w_at + N * K + done, inside[None, :], other=0.0), xs, up, input_precision="ieee")
-    acc = acc * tl.sigmoid(acc) * up if GATED else acc * share[None, :]
-    tl.store(out_rows[None, :] + n[:, None], acc, real[None, :] & (n[:, None] < N))
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _grouped(
     x, weight, shared, out, lists, lengths, shares, rows,
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SHARED_N: tl.constexpr, SHARED_K: tl.constexpr,
     GATED: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The gated product reads rows, and the other reads pairs. Both write pairs."""
+    """`BN` outputs for one tile. The gated product reads rows, and the other reads pairs. Both write pairs."""
     tile, e = tl.program_id(0), tl.arange(0, BE)
     follow(PDL)
     length = tl.load(lengths + e, e < (EXPERTS if shared is None else EXPERTS + 1), other=0)
@@ -94,14 +75,27 @@ def _grouped(
     place = (tile - tl.sum(tl.where(passed, tiles, 0))) * BM + tl.arange(0, BM)
     real = place < tl.load(lengths + expert)
     pair = tl.load(lists + expert * rows + place, real, other=0)
-    share = tl.load(shares + pair)
-    x_rows = x + (pair % rows if GATED else pair).to(tl.int64) * (K if K > SHARED_K else SHARED_K)
-    out_rows = out + pair.to(tl.int64) * (N if N > SHARED_N else SHARED_N)
-    if expert < EXPERTS:
-        own = weight + expert.to(tl.int64) * ((2 if GATED else 1) * N * K)
-        _product(x_rows, own, out_rows, real, share, N, K, GATED, BM, BN, BK)
-    elif shared is not None:
-        _product(x_rows, shared, out_rows, real, share, SHARED_N, SHARED_K, GATED, BM, BN, BK)
+    own, outputs, inputs = weight + expert.to(tl.int64) * ((2 if GATED else 1) * N * K), N, K
+    if shared is not None:
+        own = tl.where(expert < EXPERTS, own, shared)
+        outputs, inputs = tl.where(expert < EXPERTS, N, SHARED_N), tl.where(expert < EXPERTS, K, SHARED_K)
+
+    n, k = tl.program_id(1) * BN + tl.arange(0, BN), tl.arange(0, BK)
+    # Lanes past an edge read a valid row again; their sums are not stored.
+    w_at = own + (n % outputs)[:, None] * inputs + k[None, :]
+    x_at = x + (pair % rows if GATED else pair).to(tl.int64)[None, :] * (K if K > SHARED_K else SHARED_K) + k[:, None]
+    acc = tl.zeros((BN, BM), tl.float32)
+    up = tl.zeros((BN, BM), tl.float32)
+    for done in range(0, inputs, BK):
+        inside = k < (BK if K % BK + SHARED_K % BK == 0 else inputs - done)
+        xs = tl.load(x_at + done, inside[:, None], other=0.0)
+        acc = tl.dot(tl.load(w_at + done, inside[None, :], other=0.0), xs, acc, input_precision="ieee")
+        if GATED:
+            ws = tl.load(w_at + outputs * inputs + done, inside[None, :], other=0.0)
+            up = tl.dot(ws, xs, up, input_precision="ieee")
+    acc = acc * tl.sigmoid(acc) * up if GATED else acc * tl.load(shares + pair)[None, :]
+    out_at = out + pair.to(tl.int64)[None, :] * (N if N > SHARED_N else SHARED_N) + n[:, None]
+    tl.store(out_at, acc, real[None, :] & (n[:, None] < outputs))
 
 
 def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
