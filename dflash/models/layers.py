@@ -95,7 +95,7 @@ class DeltaNet(nn.Module):
 
     def forward(self, x: Tensor, view: HybridView) -> Tensor:
         weights = DeltaWeights(
-            self.shape, self.conv1d.weight, self.A_log, self.dt_bias, self.norm.weight, self.norm.eps
+            self.shape, self.conv1d["weight"], self.A_log, self.dt_bias, self.norm.weight, self.norm.eps
         )
         return self.out_proj(view.recur(self.index, self.in_proj(x), weights))
 

@@ -1,8 +1,4 @@
-"""One program holds one value head's matrix in registers, and walks a request's rows in tiles.
-
-Products take their operands in the model's dtype and sum in float32. The matrix is always the left operand, since
-that side must be wide: so values, updates and outputs have a row's channels down a column.
-"""
+"""One program holds one value head's matrix in registers, and walks a request's rows in tiles."""
 
 import triton
 import triton.language as tl
@@ -10,65 +6,9 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.delta import DeltaWeights, Journal, States
+from dflash.ops.kernels.delta_tile import TILE, advanced, conv_inputs, convolve, delta_rule
 from dflash.ops.kernels.launch import blocks, chained, follow, padded
 from dflash.ops.kernels.norm import load_total
-
-TILE = tl.constexpr(16)
-
-
-@triton.jit
-def _dot(a, b):
-    return tl.dot(a, b, input_precision="ieee")
-
-
-@triton.jit
-def _inputs(column, tail, row, inside, split_stride, WIDTH, HEAD, CONV, SPLITS):
-    """The convolution's inputs at a request's rows `row`, rounded as a tail holds them. Rows below 0 are its tail."""
-    x = load_total(column + row.to(tl.int64) * WIDTH, split_stride, inside & (row >= 0), SPLITS)
-    old = tl.load(tail + (row + CONV - 1) * HEAD, inside & (row < 0), other=0.0)
-    return tl.where(row >= 0, x.to(old.dtype), old)
-
-
-@triton.jit
-def _convolve(projected, conv, tail, row, stop, split_stride, DIM, BLOCK, WIDTH, HEAD, CHANNELS, CONV, SPLITS):
-    """`DIM` channels from where the pointers stand. Returns the result and the rows' own inputs."""
-    d = tl.arange(0, BLOCK)[None, :] + 0 * row
-    inside = (row < stop) & (d < DIM)
-    mixed = tl.zeros((TILE, BLOCK), tl.float32)
-    for tap in tl.static_range(CONV):
-        x = _inputs(projected + d, tail + d, row + tap + 1 - CONV, inside, split_stride, WIDTH, HEAD, CONV, SPLITS)
-        mixed += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + d, d < DIM, other=0.0).to(tl.float32)
-    return mixed * tl.sigmoid(mixed), x
-
-
-@triton.jit
-def _inverse(upper):
-    """Of the identity plus a strict upper triangle, by joining diagonal blocks in pairs: a series would cancel."""
-    apart = tl.arange(0, TILE)[:, None] ^ tl.arange(0, TILE)[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -upper, 0.0))
-    for level in tl.static_range(1, 4):
-        inverse -= _dot(_dot(inverse, tl.where(apart >> level == 1, upper, 0.0)), inverse)
-    return inverse
-
-
-@triton.jit
-def _delta_rule(matrix, q, k, v, beta, g):
-    """A tile's `S q` and `u`, both `[value channels, rows]`. All its inputs are finite."""
-    j, i = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    decayed = tl.cumsum(g, 0)
-    between = tl.exp(tl.where(j <= i, decayed[None, :] - decayed[:, None], float("-inf")))
-    solver = _inverse(tl.where(j < i, _dot(k, tl.trans(k)) * between * beta[None, :], 0.0))
-    rounded, left = matrix.to(k.dtype), tl.exp(decayed)[None, :]
-    errors = (tl.trans(v) - left * _dot(rounded, tl.trans(k))) * beta[None, :]
-    u = _dot(errors.to(k.dtype), solver.to(k.dtype)).to(k.dtype)
-    return left * _dot(rounded, tl.trans(q)) + _dot(u, (_dot(k, tl.trans(q)) * between).to(k.dtype)), u
-
-
-@triton.jit
-def _advanced(matrix, k, u, g):
-    whole = tl.sum(g)
-    faded = u * tl.exp(whole - tl.cumsum(g, 0))[None, :]
-    return tl.dot(faded.to(k.dtype), k, matrix * tl.exp(whole), input_precision="ieee")
 
 
 @triton.jit
@@ -156,15 +96,15 @@ def _mix(
         for first in range(done, stop, TILE):
             t = first + tl.arange(0, TILE)
             row = t[:, None]
-            q, raw_q = _convolve(
+            q, raw_q = convolve(
                 projected + q_at, conv + q_at, tail, row, stop, split_stride,
                 DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
             )  # fmt: skip
-            k, raw_k = _convolve(
+            k, raw_k = convolve(
                 projected + k_at, conv + k_at, tail + DK, row, stop, split_stride,
                 DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
             )  # fmt: skip
-            v, raw_v = _convolve(
+            v, raw_v = convolve(
                 projected + v_at, conv + v_at, tail + 2 * DK, row, stop, split_stride,
                 DV, BV, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
             )  # fmt: skip
@@ -180,11 +120,12 @@ def _mix(
             q = tl.where(sound[:, None], q * tl.rsqrt((q_size + 1e-6) * DK)[:, None], 0.0).to(raw_q.dtype)
             k = tl.where(sound[:, None], k * tl.rsqrt(k_size + 1e-6)[:, None], 0.0).to(raw_k.dtype)
             v = tl.where(sound[:, None], v, 0.0)
-            read, u = _delta_rule(matrix, q, k, v, tl.where(sound, beta, 0.0), tl.where(sound, g, 0.0))
+            read, u = delta_rule(matrix, q, k, v, tl.where(sound, beta, 0.0), tl.where(sound, g, 0.0))
             g = tl.where(sound, g, float("nan"))
 
             read = tl.trans(read)
-            inverse = tl.where(tl.cumsum(g, 0) <= 0, tl.rsqrt(tl.sum(read * read, 1) / DV + eps), float("nan"))
+            unspoilt = tl.cumsum(g, 0) < float("inf")
+            inverse = tl.where(unspoilt, tl.rsqrt(tl.sum(read * read, 1) / DV + eps), float("nan"))
             _store_rows(out, read * inverse[:, None] * scale * z * tl.sigmoid(z), row, stop, DV, HEADS * DV)
             if inputs is not None:
                 entry = ((request * layers + layer) * HEADS + head) * journal_rows
@@ -195,12 +136,12 @@ def _mix(
                 _store_rows(updates + entry * DV, tl.trans(u), row, stop, DV, DV)
                 tl.store(decays + entry + t, g, t < stop)
             if not ONE_TILE:
-                matrix = _advanced(matrix, k, u, g)
+                matrix = advanced(matrix, k, u, g)
         done = stop
         if starts is not None:
             back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
             channel = c + tl.where(c < DK, q_at, tl.where(c < 2 * DK, k_at - DK, v_at - 2 * DK))
-            latest = _inputs(
+            latest = conv_inputs(
                 projected + channel, tail + c, stop + back + 1 - CONV, (back < CONV - 1) & (c < HEAD), split_stride,
                 WIDTH, HEAD, CONV, SPLITS,
             )  # fmt: skip
@@ -236,10 +177,12 @@ def _commit(
             row = t[:, None]
             k = tl.load(keys + (entry + row) * DK + dk, (row < stop) & (dk < DK), other=0.0)
             u = tl.load(updates + (entry + row) * DV + dv, (row < stop) & (dv < DV), other=0.0)
-            matrix = _advanced(matrix, k, tl.trans(u), tl.load(decays + entry + t, t < stop, other=0.0))
+            matrix = advanced(matrix, k, tl.trans(u), tl.load(decays + entry + t, t < stop, other=0.0))
         done = stop
         inside = (back < CONV - 1) & (c < HEAD)
-        latest = _inputs(inputs + entry * HEAD + c, tail + c, stop + back + 1 - CONV, inside, 0, HEAD, HEAD, CONV, 1)
+        latest = conv_inputs(
+            inputs + entry * HEAD + c, tail + c, stop + back + 1 - CONV, inside, 0, HEAD, HEAD, CONV, 1
+        )
         _save(matrices, tails, place * heads + head, matrix, latest, DK, DV, BK, BV, CONV)
 
 
@@ -274,6 +217,7 @@ def _launch(
 ) -> Tensor:
     shape, (splits, all_rows, _) = weights.shape, projected.shape
     out = weights.conv.new_empty(all_rows, shape.value_heads * shape.value_dim)
+    cache: tuple[Tensor | None, ...]
     if states and rows:
         cache = (
             states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
