@@ -19,7 +19,7 @@ def rope(**keys):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}, "qwen3_moe"),
+        ({"model_type": "qwen3_next", "architectures": ["Qwen3NextForCausalLM"]}, "qwen3_next"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
         ({"model_type": ...}, "model_type"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "remote code"),
