@@ -133,7 +133,7 @@ class Learner:
         rows = torch.arange(len(batch.anchors) * size, device=self.device)
         anchors, offsets = batch.anchors[rows // size], rows % size
         starts, own = batch.context_starts[anchors], length + rows - offsets
-        ends = own + offsets + 1 if drafter.spec.causal else own + size
+        ends = own + offsets + 1 if drafter.spec.masks[0].causal else own + size
         spans = torch.stack((starts, anchors, own, ends)).int().view(2, 2, -1)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             context = drafter.context_kv(features, torch.arange(length, device=self.device) - batch.context_starts)

@@ -8,8 +8,8 @@ from itertools import islice
 from statistics import fmean
 
 import torch
+from torch import Tensor
 
-from dflash.engine.transfer import Download
 from dflash.train.batches import Batches
 from dflash.train.budget import Budget, DivergedError
 from dflash.train.learner import Learner
@@ -17,6 +17,19 @@ from dflash.train.options import TrainOptions
 from dflash.train.team import Team
 
 _REPORT_SECONDS = 10
+
+
+class _Download:
+    """A step's result on its way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=True)
+        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def wait(self) -> list[float]:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._host.tolist()
 
 
 @dataclass
@@ -37,14 +50,14 @@ class Loop:
         stream = self.batches.stream(now.step * options.accumulate * team.size + team.rank, team.size)
         start, saved = time.monotonic() - now.seconds, now.seconds
         self._losses: list[float] = []
-        self._reported, self._unread = (now.step, now.seconds), list[tuple[int, Download]]()
+        self._reported, self._unread = (now.step, now.seconds), list[tuple[int, _Download]]()
         first = now.step + 1
         while now.share < 1:
             stage = int(now.share * options.evaluations)
             batches = list(islice(stream, options.accumulate))
             result = self.learner.step(batches, options.learning_rate * self.budget.rate, now.step + 1)
             self._read()
-            self._unread.append((now.step + 1, Download(result)))
+            self._unread.append((now.step + 1, _Download(result)))
             self.budget.advance(team.first(lambda: time.monotonic() - start))
 
             measuring = stage < int(now.share * options.evaluations) and now.share < 1

@@ -12,7 +12,7 @@ from dflash.models.checkpoint import load_weights, random_weights
 from dflash.models.draft_spec import DraftSpec, draft_spec
 from dflash.models.drafter import Drafter
 from dflash.models.export import drafter_config
-from dflash.models.layers import DecoderLayer
+from dflash.models.layers import DecoderLayer, FeedForward
 from dflash.models.source import Source
 from dflash.models.spec import ModelSpec
 from dflash.models.tokenizer import Tokenizer
@@ -102,6 +102,7 @@ def first_weights(spec: DraftSpec, init: str | None, seed: int, device: torch.de
     random_weights(drafter, torch.float32, device, seed, std=0.5 / spec.stack.hidden_size**0.5)
     for layer in drafter.modules():
         if isinstance(layer, DecoderLayer):  # small branches at first, so that they do not drown the embeddings
+            assert isinstance(layer.mlp, FeedForward)
             for linear in (layer.self_attn.o_proj, layer.mlp.down_proj):
                 linear.weight.data /= (2 * spec.stack.layers) ** 0.5
     return drafter

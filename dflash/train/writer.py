@@ -184,7 +184,7 @@ def write_answers(
         device=str(pair.device),
         max_seq_len=min(LONGEST, pair.target.spec.max_positions),
         max_prefill_tokens=16384 if gpu else 2048,
-        kv_cache=KvCacheConfig(_share(pair, workers) if gpu and workers > 1 else None),
+        kv_cache=KvCacheConfig(_share(pair, workers) if gpu and workers > 1 else None, prefix_caching=False),
     )
 
     def tick() -> None:
