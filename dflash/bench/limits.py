@@ -77,7 +77,7 @@ def cache_bytes(pair: Pair, context: int) -> int:
     return 2 * entries * itemsize + (target.delta.state_bytes(target.recurrent_layers, itemsize) if target.delta else 0)
 
 
-def products_seconds(pair: Pair, rows: int, touched: float = 0) -> float:
+def products_seconds(pair: Pair, rows: int, touched: float = 0, repeats: int = 9) -> float:
     """Each of `step_weights` times `rows` rows, by the vendor's library, with nothing in between.
 
     A layer's `touched` experts go as one matrix, times the rows that each of them has on average.
@@ -92,4 +92,4 @@ def products_seconds(pair: Pair, rows: int, touched: float = 0) -> float:
         for weight, count in work:
             F.linear(inputs[count, weight.shape[1]], weight)
 
-    return seconds_of(products, pair.device)
+    return seconds_of(products, pair.device, repeats)

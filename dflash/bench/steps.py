@@ -12,10 +12,12 @@ from functools import partial
 import torch
 
 from dflash import checks
+from dflash.bench.latency import cold_first_token_seconds
 from dflash.bench.limits import cache_bytes, expert_weights, products_seconds, read_bandwidth, step_weights
 from dflash.bench.shapes import shape_spec
 from dflash.config import MAX_BATCH, EngineOptions
 from dflash.engine.engine import Engine
+from dflash.engine.shapes import shapes_for
 from dflash.errors import CheckpointError, OptionError
 from dflash.models.layers import Mixture
 from dflash.models.pair import Pair, PairSpec, placement
@@ -39,6 +41,7 @@ class StepTiming:
     overhead_bytes: int | None  # the peak of GPU memory beyond weights and caches
     experts_touched: float | None = None  # by a step in a layer, on average; the floor counts only these
     recurrent_bytes: int | None = None  # of a running request: its state and its journal
+    first_token_ms: float | None = None  # of a new prompt, at batch 1
 
 
 def time_steps(
@@ -49,7 +52,12 @@ def time_steps(
     steps: int = 50,
     params: SamplingParams | None = None,
 ) -> Iterator[StepTiming]:
-    """One timing for each batch and context. A `shape` stands in for the options' models, with random weights."""
+    """One timing for each batch and context. A `shape` stands in for the options' models, with random weights.
+
+    A step that is timed has one shape, so `speculation="auto"` is taken as the chain.
+    """
+    if options.speculation == "auto":
+        options = replace(options, speculation="tree" if options.tree_size else "chain")
     batches = [checks.integer("batch", batch, 1, MAX_BATCH) for batch in batches]
     contexts = [checks.integer("context", context, 1) for context in contexts]
     steps = checks.integer("steps", steps, 1)
@@ -95,6 +103,10 @@ def _time(
         seconds = list(_steady_steps(engine, prompts, params, steps))
         caches = sum(pool.bytes for pool in engine.stats().pools)
         overhead = _peak_gpu_bytes() - caches - _weight_bytes(pair) if on_gpu else None
+        for number in range(batch):
+            engine.abort(number)
+        first_token = 1e3 * cold_first_token_seconds(engine, context, params) if batch == 1 else None
+    rows = shapes_for(spec, pair.drafter.spec if pair.drafter else None, sized)[0].rows
     touched = _experts_touched(pair, sized, prompts, params, steps)
     weights = step_weights(pair) + expert_weights(pair, touched)
     floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(pair, context)
@@ -107,15 +119,17 @@ def _time(
         dtype=str(pair.dtype).removeprefix("torch."),
         batch=batch,
         context=context,
-        rows=block,
+        rows=rows,
         step_ms=1e3 * statistics.median(seconds),
         step_ms_p90=1e3 * sorted(seconds)[len(seconds) * 9 // 10],
         floor_ms=1e3 * floor_bytes / bandwidth,
-        products_ms=1e3 * products_seconds(pair, batch * block, touched),
+        # As many repeats as steps: under a long load, a GPU lowers its clock.
+        products_ms=1e3 * products_seconds(pair, batch * rows, touched, steps),
         bandwidth_gb_s=bandwidth / 1e9,
         overhead_bytes=overhead,
         experts_touched=touched or None,
         recurrent_bytes=recurrent,
+        first_token_ms=first_token,
     )
 
 

@@ -1,7 +1,6 @@
 """From a pair's shapes and the options to a plan for the caches."""
 
-import os
-
+import psutil
 import torch
 
 from dflash.cache.plan import CachePlan, PoolShape, plan_cache
@@ -21,7 +20,7 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(device)[0]
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**62
+    return psutil.virtual_memory().total
 
 
 def spare_bytes(device: torch.device) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import psutil
 import torch
 
 from dflash import known
@@ -10,11 +11,13 @@ from dflash.errors import CheckpointError, OptionError
 from dflash.models.checkpoint import load_weights, random_weights
 from dflash.models.draft_spec import DraftSpec, draft_spec
 from dflash.models.drafter import Drafter
+from dflash.models.layers import Linear
 from dflash.models.source import Source
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
 from dflash.ops.dispatch import has_same_bits
+from dflash.ops.packed import pack
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class PairSpec:
                 _check_token_maps(drafter, source.label)
         if drafter:
             drafter.freeze()
+        if device.type == "cpu":
+            _pack(target, drafter)
         return Pair(target.requires_grad_(False), drafter, tokenizer)
 
     def _draft_as_stored(self) -> DraftSpec | None:
@@ -86,6 +91,14 @@ class PairSpec:
         names = self.draft_source.tensor_names()
         maps = draft.token_maps or tuple(name for name in ("d2t", "t2d") if name in names)
         return replace(draft, own_embedding="embed_tokens.weight" in names, token_maps=maps)
+
+
+def _pack(target: Target, drafter: Drafter | None) -> None:
+    """The copies may take half of the memory that is left."""
+    weights = [*(drafter.context_projection()[:1] if drafter else ()), target.head_weight]
+    for model in filter(None, (target.layers, drafter)):
+        weights += [m.weight for name, m in model.named_modules() if isinstance(m, Linear) and name != "embed_tokens"]
+    pack(weights, psutil.virtual_memory().available // 2)
 
 
 def _check_token_maps(drafter: Drafter, label: str) -> None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.ops.dispatch import op
+from dflash.ops.packed import linear
 
 
 def total(partials: Tensor) -> Tensor:
@@ -17,17 +18,17 @@ def total(partials: Tensor) -> Tensor:
 @op
 def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`[rows, inputs]` times `[outputs, inputs]`, as partials."""
-    return F.linear(x, weight, bias)[None]
+    return linear(x, weight, bias)[None]
 
 
 @op
 def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`silu(gate) * up`, `[rows, width]`. The weight holds the gate's rows, then those of `up`."""
-    gate, up = F.linear(x, weight, bias).chunk(2, dim=-1)
+    gate, up = linear(x, weight, bias).chunk(2, dim=-1)
     return F.silu(gate) * up
 
 
 @op
 def logits(x: Tensor, weight: Tensor) -> Tensor:
     """`[rows, vocabulary]` in float32."""
-    return F.linear(x, weight).float()
+    return linear(x, weight).float()

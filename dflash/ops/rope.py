@@ -18,14 +18,14 @@ class Rotation:
         self.positions = positions  # [rows]
         self.frequencies = frequencies  # [pairs], float32
         self.scale = scale
-        self._cos_sin: tuple[Tensor, Tensor] | None = None
+        self.cos_sin: tuple[Tensor, Tensor] | None = None  # each [rows, 1, pairs]; the first layer computes them
 
     def apply(self, x: Tensor) -> Tensor:
         """Rotates `[rows, heads, head_dim]`; channel `i` pairs with `i + pairs`, and later channels stay."""
-        if self._cos_sin is None:
+        if self.cos_sin is None:
             angles = self.positions[:, None, None].float() * self.frequencies
-            self._cos_sin = angles.cos() * self.scale, angles.sin() * self.scale
-        cos, sin = self._cos_sin
+            self.cos_sin = angles.cos() * self.scale, angles.sin() * self.scale
+        cos, sin = self.cos_sin
         pairs = len(self.frequencies)
         low, high, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
         return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)

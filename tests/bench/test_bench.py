@@ -3,6 +3,7 @@
 import json
 from itertools import count
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -89,6 +90,20 @@ def test_the_floor_and_the_table(bench):
         floor = (TARGET_BYTES + DRAFT_BYTES + r["batch"] * r["context"] * (TARGET_KV + DRAFT_KV)) / 1e3
         assert r["floor_ms"] == pytest.approx(floor)
         assert line.split()[2:5] == [f"{figure:.2f}" for figure in (r["step_ms"], floor, r["step_ms"] / floor)]
+
+
+def test_a_tree_and_the_first_token(bench):
+    alone, together = bench("--tree-size", 20, "--batch", "1,2")[3]
+    assert (alone["rows"], together["first_token_ms"]) == (20, None)
+    assert alone["first_token_ms"] > 0
+
+
+def test_the_plot_has_a_line_for_each_context(bench, tmp_path):
+    assert bench("--batch", "1,2", "--context", 40, "--plot", tmp_path / "steps.svg")[0] == 0
+    labels = set(ElementTree.parse(tmp_path / "steps.svg").getroot().itertext())
+    assert {"step, 10 tokens of context", "step, 40 tokens of context"} <= labels
+    code, _, err, _ = bench("--plot", tmp_path / "steps.txt")
+    assert (code, ".svg" in err) == (2, True)
 
 
 def test_the_floor_of_plain_decoding(bench, pair):

@@ -27,6 +27,7 @@ def test_the_kernel_equals_the_torch_form(dtype, q_heads, kv_heads, dim, normed,
     before = noise(2, 16, kv_heads, dim, dtype=dtype)
     got, wanted = before.clone(), before.clone()
     q = kernel(rope_and_cache)(qkv, spec, got, ints(ADDRESSES))
+    spec.rotation.cos_sin = None
     assert_near(q, torch_form(rope_and_cache)(qkv, spec, wanted, ints(ADDRESSES)), dtype)
     assert_near(got, wanted, dtype)
     for cache in (got, wanted):
@@ -52,6 +53,7 @@ def test_gated_heads_that_are_partly_rotated(dtype, q_heads, kv_heads, dim, pair
     qkv, got = noise(splits, 5, 2 * (q_heads + kv_heads) * dim), noise(2, 16, kv_heads, dim, dtype=dtype)
     wanted = got.clone()
     q = kernel(rope_and_cache)(qkv, spec, got, ints(ADDRESSES))
+    spec.rotation.cos_sin = None
     assert_near(q, torch_form(rope_and_cache)(qkv, spec, wanted, ints(ADDRESSES)), dtype)
     assert_near(got, wanted, dtype)
     assert_near(kernel(gate_heads)(q.flatten(1), qkv, dim), torch_form(gate_heads)(q.flatten(1), qkv, dim), dtype)

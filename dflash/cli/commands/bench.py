@@ -6,6 +6,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from dflash import __version__
+from dflash.bench.plot import check_plot, draw
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, PATH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
@@ -22,34 +23,49 @@ _FLAGS = (
     Flag("context", INTEGER, "Prompt lengths. Default: 512.", many=True),
     Flag("steps", INTEGER, "Steps to time for each. Default: 50."),
     Flag("json", PATH, "Also write the figures to this file."),
+    Flag("plot", PATH, "Also draw step time against the batch, as .svg, .png or .pdf."),
     *(flag for flag in ENGINE_FLAGS if flag.key != "max_batch"),
     *(flag for flag in SAMPLING_FLAGS if flag.key in ("temperature", "top_k", "top_p", "min_p")),
 )
-_HEADINGS = ("batch", "context", "step ms", "floor ms", "step/floor", "products ms", "step/products", "overhead GB")
+_HEADINGS = (
+    "batch",
+    "context",
+    "step ms",
+    "floor ms",
+    "step/floor",
+    "products ms",
+    "step/products",
+    "overhead GB",
+    "first token ms",
+)
 
 
 def bench(given: Given) -> None:
-    """Time a decode step beside the hardware's floor."""
+    """Time a decode step beside the hardware's floor. --speculation defaults to chain."""
     options, params, shape = engine_options(given), sampling_params(given), given.get("shape")
     if shape is not None and ("model" in given or given.get("draft")):
         raise OptionError("--shape makes its own weights, so --model and --draft cannot go with it")
     if "json" in given:
         check_writable(given["json"])
+    if "plot" in given:
+        check_plot(given["plot"])
 
     from dflash.bench.steps import time_steps
 
     sizes = given.get("batch", [1]), given.get("context", [512]), given.get("steps", 50)
     subject = f"{shape} shape, random weights" if shape else options.model
-    results: list[dict[str, object]] = []
+    results: list[StepTiming] = []
     try:
         for timing in time_steps(options, shape, *sizes, params):
-            results.append(asdict(timing))
+            results.append(timing)
             _print_row(timing, subject if len(results) == 1 else None)
     finally:  # a batch that does not fit must not cost the figures before it
         if results and "json" in given:
             versions = {"dflash-engine": __version__, "torch": version("torch")}
-            report = {"format_version": 1, "subject": subject, "versions": versions, "results": results}
+            report = {"format_version": 1, "subject": subject, "versions": versions, "results": [*map(asdict, results)]}
             write_atomically(given["json"], json.dumps(report, indent=2) + "\n")
+        if results and "plot" in given:
+            draw(results, subject, given["plot"])
 
 
 def _print_row(t: "StepTiming", title: str | None) -> None:
@@ -62,7 +78,8 @@ def _print_row(t: "StepTiming", title: str | None) -> None:
         print("  ".join(headings))
     figures = t.step_ms, t.floor_ms, t.step_ms / t.floor_ms, t.products_ms, t.step_ms / t.products_ms
     overhead = "-" if t.overhead_bytes is None else f"{t.overhead_bytes / 1e9:.2f}"
-    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead, *extra.values()
+    first = "-" if t.first_token_ms is None else f"{t.first_token_ms:.1f}"
+    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead, first, *extra.values()
     print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, headings, strict=True)), flush=True)
 
 

@@ -106,6 +106,10 @@ def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.cons
     tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
 
 
+def _key_tiles(wide: bool) -> dict[str, int]:
+    return {"BN": 32 if wide else 64, "num_stages": 3}
+
+
 def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
     (count, heads, dim), kv_heads, requests = q.shape, cache.shape[2], len(rows.slots)
     lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
@@ -123,7 +127,7 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
         tiles, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
-        WINDOW=mask.window or 0, BM=tile, BN=32 if wide else 64, num_stages=3, **shared,
+        WINDOW=mask.window or 0, BM=tile, **_key_tiles(wide), **shared,
     )  # fmt: skip
     if splits > 1:
         _merge[(count * heads,)](parts, lse, out, num_warps=2, **shared)

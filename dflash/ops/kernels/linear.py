@@ -14,11 +14,20 @@ SKINNY_ROWS = 64
 TILE = 64  # outputs for each program
 
 
+@triton.jit
+def _prefetch(rows, BYTES: tl.constexpr):
+    """Starts to fetch the first bytes of these rows into the L2 cache."""
+    size = tl.full(rows.shape, BYTES, tl.int32)
+    tl.inline_asm_elementwise(
+        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r", [rows, size], tl.int32, False, 1
+    )
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x, weight, bias, out, rows,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program sums `SPAN` inputs for `BN` outputs. The weights are the left operand: that side must be wide."""
     n = tl.program_id(0) * BN + tl.arange(0, BN)
@@ -30,6 +39,11 @@ def _product(
     x_at = x + tl.minimum(m, rows - 1)[None, :] * K + k[:, None]
     acc = tl.zeros((BN, BM), tl.float32)
     up = tl.zeros((BN, BM), tl.float32)
+    if PDL and AHEAD:  # the kernel before is small, and leaves the memory idle
+        first = weight + (n % N).to(tl.int64) * K + split * SPAN
+        _prefetch(first, 2 * AHEAD)
+        if GATED:
+            _prefetch(first + N * K, 2 * AHEAD)
     follow(PDL)
     for done in range(0, SPAN, BK):
         if SPAN % BK == 0:
@@ -75,15 +89,18 @@ def _splits(weight: Tensor) -> int:
     return splits
 
 
+def _tiles(rows: int, outputs: int, span: int, gated: bool) -> dict[str, int]:
+    deep = span % 128 == 0 and not gated and rows <= 32
+    return {"BM": min(max(16, padded(rows)), 128), "BN": TILE, "BK": 128 if deep else 64, "AHEAD": 0, "num_stages": 4}
+
+
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool = False) -> Tensor:
     splits, rows, outputs = out.shape
     span = x.shape[1] // splits
-    deep = span % 128 == 0 and not gated and rows <= 32
-    tile = min(max(16, padded(rows)), 128)
-    _product[blocks(outputs, TILE), splits, blocks(rows, tile)](
+    tiles = _tiles(rows, outputs, span, gated)
+    _product[blocks(outputs, tiles["BN"]), splits, blocks(rows, tiles["BM"])](
         x.contiguous(), weight, bias, out, rows,
-        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, BM=tile, BN=TILE, BK=128 if deep else 64,
-        num_stages=4, **chained(x.device),
+        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, **tiles, **chained(x.device),
     )  # fmt: skip
     return out
 

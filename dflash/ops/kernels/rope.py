@@ -4,7 +4,29 @@ from torch import Tensor
 
 from dflash.ops.kernels.launch import blocks, chained, follow, padded
 from dflash.ops.kernels.norm import load_total
-from dflash.ops.rope import HeadSpec
+from dflash.ops.rope import HeadSpec, Rotation
+
+WARPS = 2
+
+
+@triton.jit
+def _angles(positions, frequencies, cos, sin, scale, PAIRS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    follow(PDL)
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + d, d < PAIRS, other=0.0)
+    tl.store(cos + row * PAIRS + d, tl.cos(angle) * scale, d < PAIRS)
+    tl.store(sin + row * PAIRS + d, tl.sin(angle) * scale, d < PAIRS)
+
+
+def _cos_sin(rotation: Rotation) -> tuple[Tensor, Tensor]:
+    if rotation.cos_sin is None:
+        rows, pairs, new = len(rotation.positions), len(rotation.frequencies), rotation.frequencies.new_empty
+        rotation.cos_sin = new(rows, 1, pairs), new(rows, 1, pairs)
+        _angles[(rows,)](
+            rotation.positions, rotation.frequencies, *rotation.cos_sin, rotation.scale,
+            PAIRS=pairs, BLOCK=padded(pairs), num_warps=2, **chained(rotation.positions.device),
+        )  # fmt: skip
+    return rotation.cos_sin
 
 
 @triton.jit
@@ -14,8 +36,7 @@ def _norm_scale(q_norm, k_norm, offset, is_q, d, in_head):
 
 @triton.jit
 def _rope_and_cache(
-    qkv, q_norm, k_norm, positions, frequencies, addresses, q, keys, values,
-    split_stride, row_stride, eps, offset, scale,
+    qkv, q_norm, k_norm, cosines, sines, addresses, q, keys, values, split_stride, row_stride, eps, offset,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, GATED: tl.constexpr,
     SPLITS: tl.constexpr, LANES: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -36,7 +57,8 @@ def _rope_and_cache(
     inside = (lane < GROUP + 2) & in_head
     follow(PDL)
     address = tl.load(addresses + row)
-    angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + d, d < PAIRS, other=0.0)
+    cos = tl.load(cosines + row * PAIRS + d, d < PAIRS, other=1.0)
+    sin = tl.load(sines + row * PAIRS + d, d < PAIRS, other=0.0)
     at = qkv + row * row_stride + column * DIM
     raw_low = load_total(at + near, split_stride, inside, SPLITS)
     raw_high = load_total(at + far, split_stride, inside, SPLITS)
@@ -46,7 +68,6 @@ def _rope_and_cache(
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         low *= inverse * _norm_scale(q_norm, k_norm, offset, is_q, near, in_head)
         high *= inverse * _norm_scale(q_norm, k_norm, offset, is_q, far, in_head)
-    cos, sin = tl.where(d < PAIRS, tl.cos(angle) * scale, 1.0), tl.sin(angle) * scale
     low, high = low * cos - high * sin, high * cos + low * sin
 
     if GROUP > 0:
@@ -70,10 +91,10 @@ def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor
     group, rotation = spec.q_heads // spec.kv_heads, spec.rotation
     q = cache.new_empty(rows, spec.q_heads, spec.head_dim)
     _rope_and_cache[rows, spec.kv_heads](
-        qkv, spec.q_norm, spec.k_norm, rotation.positions, rotation.frequencies, addresses, q if group else None,
-        cache[0], cache[1], qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset, rotation.scale,
+        qkv, spec.q_norm, spec.k_norm, *_cos_sin(rotation), addresses, q if group else None,
+        cache[0], cache[1], qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset,
         GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAIRS=len(rotation.frequencies), GATED=spec.gated,
-        SPLITS=splits, LANES=padded(group + 2), HALF=padded(spec.head_dim // 2), num_warps=2, **chained(qkv.device),
+        SPLITS=splits, LANES=padded(group + 2), HALF=padded(spec.head_dim // 2), num_warps=WARPS, **chained(qkv.device),
     )  # fmt: skip
     return q
 
