@@ -14,20 +14,11 @@ SKINNY_ROWS = 64
 TILE = 64  # outputs for each program
 
 
-@triton.jit
-def _prefetch(rows, BYTES: tl.constexpr):
-    """Starts to fetch the first bytes of these rows into the L2 cache."""
-    size = tl.full(rows.shape, BYTES, tl.int32)
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;", "=r,l,r", [rows, size], tl.int32, False, 1
-    )
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x, weight, bias, out, rows,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program sums `SPAN` inputs for `BN` outputs. The weights are the left operand: that side must be wide."""
     n = tl.program_id(0) * BN + tl.arange(0, BN)
@@ -39,11 +30,6 @@ def _product(
     x_at = x + tl.minimum(m, rows - 1)[None, :] * K + k[:, None]
     acc = tl.zeros((BN, BM), tl.float32)
     up = tl.zeros((BN, BM), tl.float32)
-    if PDL and AHEAD:  # the kernel before is small, and leaves the memory idle
-        first = weight + (n % N).to(tl.int64) * K + split * SPAN
-        _prefetch(first, 2 * AHEAD)
-        if GATED:
-            _prefetch(first + N * K, 2 * AHEAD)
     follow(PDL)
     for done in range(0, SPAN, BK):
         if SPAN % BK == 0:
@@ -90,8 +76,9 @@ def _splits(weight: Tensor) -> int:
 
 
 def _tiles(rows: int, outputs: int, span: int, gated: bool) -> dict[str, int]:
-    deep = span % 128 == 0 and not gated and rows <= 32
-    return {"BM": min(max(16, padded(rows)), 128), "BN": TILE, "BK": 128 if deep else 64, "AHEAD": 0, "num_stages": 4}
+    deep = span % 128 == 0 and not gated and rows <= 64
+    stages = 3 if deep and rows > 32 else 4  # two programs must fit a processor's shared memory
+    return {"BM": min(max(16, padded(rows)), 128), "BN": TILE, "BK": 128 if deep else 64, "num_stages": stages}
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool = False) -> Tensor:
