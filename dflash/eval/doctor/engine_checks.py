@@ -32,7 +32,7 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
     chosen = list(islice(cycle(sorted(cases, key=lambda case: len(case.prompt))), 3))
     params = SamplingParams(max_tokens=min(max(max_tokens, 2 * engine.block_size), PROBE_TOKENS), ignore_eos=True)
     longest = min(max(len(case.prompt) for case in chosen) + params.max_tokens, engine.max_seq_len)
-    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=None)
+    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=None, prefix_caching=False)
     options = replace(engine.options, max_batch=4, max_seq_len=longest, kv_cache=cache)
 
     def probe(fresh: Engine, batch: Sequence[Case]) -> Evidence:

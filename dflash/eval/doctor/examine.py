@@ -81,7 +81,7 @@ def examine(
         for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
             evidence.add(case, _is_argmax(params))
         findings = [finite_finding(broken, evidence)]
-        if findings[0].cause is None:
+        if findings[0].cause != "checkpoint":
             findings += engine_findings(evidence, run_probes(engine, cases, params.max_tokens))
             findings.append(taps_finding(evidence))
     if Diagnosis(findings).passed:

@@ -11,11 +11,13 @@ from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.views import run_drafter, run_target
+from dflash.ops.linear import total
 from dflash.sampling.sampler import HEAD_ROWS
 
 Taps = tuple[int, ...]
@@ -42,6 +44,15 @@ class Drafted(NamedTuple):
     finite: bool
 
 
+class _Guess(NamedTuple):
+    """Whether drafts equal the text; and whether they would, or would not, under any rounding."""
+
+    right: Tensor
+    surely_right: Tensor
+    surely_wrong: Tensor
+    finite: bool
+
+
 class Replay:
     def __init__(self, pair: Pair, block_size: int, case: Case, layers: Collection[int]) -> None:
         """`layers` are all that may be asked for as taps."""
@@ -56,9 +67,10 @@ class Replay:
         start = len(self.case.prompt)
         rows, labels = self.hidden[start - 1 : -1].split(HEAD_ROWS), self.tokens[0, start:].split(HEAD_ROWS)
         for hidden, label in zip(rows, labels, strict=True) if self.case.answer else ():
-            lead, slack = self._lead(self.pair.target.logits(hidden), label)
-            margins += (-lead).clamp(min=0).tolist()
-            beyond += (-lead > slack).tolist()
+            logits = self.pair.target.logits(hidden)
+            margin = logits.amax(-1) - logits.gather(1, label[:, None])[:, 0]
+            margins += margin.tolist()
+            beyond += (margin > _slack(logits, self.pair.dtype)).tolist()
         return margins, beyond
 
     def draft(self, taps: Taps, anchors: Iterable[int], window: int | None = None) -> Drafted:
@@ -87,19 +99,47 @@ class Replay:
             blocks = ((counts.maximum(live) >= row) & (anchors + row < len(text) - 1)).nonzero()[:, 0]
             if not len(blocks):
                 break
-            logits, label = self.pair.drafter.logits(self.pair.target, hidden[blocks, row]), text[anchors[blocks] + row]
-            lead, slack = self._lead(logits, label)
-            contradicted[blocks] |= ((live[blocks] > row) & (-lead > slack)) | ((live[blocks] == row) & (lead > slack))
-            counts[blocks] += (counts[blocks] == row) & (logits.argmax(-1) == label)
-            finite &= bool(lead.isfinite().all())
+            at = anchors[blocks] + row
+            guess = self._guess(hidden[blocks, row], text[at - 1], text[at])
+            contradicted[blocks] |= guess.surely_wrong.where(
+                live[blocks] > row, guess.surely_right & (live[blocks] == row)
+            )
+            counts[blocks] += (counts[blocks] == row) & guess.right
+            finite &= guess.finite
         return Drafted(
             dict(zip(anchors.tolist(), counts.tolist(), strict=True)), contradicted[live > 0].tolist(), finite
         )
 
-    def _lead(self, logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        """How far `label` is ahead of every other token, and how much of that rounding could account for."""
-        rival = logits.scatter(1, label[:, None], -torch.inf).amax(-1)
-        return logits.gather(1, label[:, None])[:, 0] - rival, logits.abs().amax(-1) * ROUNDING[self.pair.dtype]
+    def _guess(self, hidden: Tensor, before: Tensor, label: Tensor) -> _Guess:
+        """One row of many blocks, given that the drafts up to the token `before` were accepted."""
+        drafter = self.pair.drafter
+        assert drafter
+        scores = logits = drafter.logits(self.pair.target, hidden)
+        ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
+        slack, is_label = _slack(logits, self.pair.dtype), ids == label[:, None]
+        kept = surely_kept = maybe_kept = torch.ones_like(is_label)
+        if selector := drafter.candidate_selector:
+            # It chooses among the best few, and rounding can move a token across that edge too.
+            query = selector.predecessor_codebook[before].float() * total(selector.hidden_projection(hidden))
+            scores = logits + query @ selector.successor_codebook[ids].float().T
+            best = F.pad(logits, (0, 1), value=-torch.inf).topk(drafter.spec.branches + 1).values
+            last_in, first_out = best[:, -2:-1], best[:, -1:]
+            kept, maybe_kept = logits >= last_in, logits >= last_in - slack[:, None]
+            surely_kept = logits > first_out + slack[:, None]
+
+        def top(among: Tensor) -> Tensor:
+            return scores.where(among, -torch.inf).amax(-1)
+
+        return _Guess(
+            right=ids[scores.where(kept, -torch.inf).argmax(-1)] == label,
+            surely_right=top(surely_kept & is_label) > top(maybe_kept & ~is_label) + slack,
+            surely_wrong=top(maybe_kept & is_label) + slack < top(surely_kept & ~is_label),
+            finite=bool(slack.isfinite().all()),
+        )
+
+
+def _slack(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    return logits.abs().amax(-1) * ROUNDING[dtype]
 
 
 def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
