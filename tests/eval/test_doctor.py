@@ -95,7 +95,7 @@ def test_planted_faults_are_the_engines(doctor, monkeypatch, plant, probes, advi
     # A stale length reaches storage that nothing has written, which may hold NaN.
     assert {"finite": "engine"} | found(diagnosis) == dict.fromkeys(["finite", "rescoring", *probes], "engine")
     assert not diagnosis.passed
-    assert advice in str(diagnosis)
+    assert [advice in finding.advice for finding in diagnosis.findings if finding.advice] == [True]
 
 
 def with_drafter(**keys):

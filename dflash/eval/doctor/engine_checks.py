@@ -50,9 +50,12 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
     yield _text([main, *probes.values()])
     requests = f"; requests {listed(main.steps.requests)}" * bool(main.steps.found)
-    yield _compared("rescoring", _figures(main) + requests, main, _wrong_layers(main))
+    layers = _wrong_layers(main)
+    yield _compared("rescoring", _figures(main) + requests, main, layers)
+    # A short probe can miss a fault that touches every request, so a hazard is blamed only if it alone fails.
+    singled_out = sum(probe.diverges for probe in probes.values()) == 1 and not layers
     for name, probe in probes.items():
-        suspect = "" if probes["alone"].diverges else _SUSPECTS.get(name, "")
+        suspect = _SUSPECTS.get(name, "") if singled_out else ""
         yield _compared(name, f"{_PROBES[name]}: {_figures(probe)}", probe, suspect)
 
 
