@@ -6,8 +6,8 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 max_tokens: 256
 answers_per_prompt: 2
 answer_seconds: 160
-answer_workers: 3
-max_batch: 1280
+answer_workers: 6
+max_batch: 1024
 
 # 12.45M parameters, which is just under 25 MB in bfloat16.
 block_size: 16
@@ -17,9 +17,9 @@ taps: [1, 8, 14, 21, 27]
 rope_theta: 1e5
 
 loss: dpace
-seconds: 400
-batch_tokens: 8192
-batch_anchors: 2048
+seconds: 390
+batch_tokens: 10240
+batch_anchors: 2560
 learning_rate: 2e-3
 weight_decay: 0.1
 warmup: 0.02

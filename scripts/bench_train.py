@@ -55,7 +55,7 @@ def small_pair(layers: int, width: int) -> PairSpec:
 
 CASES = {
     "small": lambda: Case(small_pair(4, 1024), 32, 416, 32 * 64),  # SmolLM2-135M and a drafter of 12.3M
-    "default": lambda: Case(small_pair(5, 736), 32, 256, 2048, 0.08),  # the shape of configs/train-default.yaml
+    "default": lambda: Case(small_pair(5, 736), 40, 256, 2560, 0.08),  # the shape of configs/train-default.yaml
     "qwen3-4b": lambda: Case(shape_spec("qwen3-4b"), 1, 3072, 512),
 }
 
