@@ -1,0 +1,164 @@
+"""Starts and stops the server. The engine keeps the calling thread, and HTTP gets another."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import math
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import uvicorn
+
+from dflash.config import EngineOptions
+from dflash.engine.engine import Engine
+from dflash.errors import OptionError
+from dflash.models.source import Source
+from dflash.serve.app import Service, make_app
+from dflash.serve.defaults import FILE, sampling_defaults
+from dflash.serve.desk import Desk
+from dflash.serve.logprobs import Spelling
+from dflash.serve.metrics import Metrics
+from dflash.serve.options import ServeOptions
+from dflash.serve.reader import Reader
+from dflash.serve.worker import Worker
+
+_BACKLOG = 2048  # connections
+_LAST_WORDS_SECONDS = 2  # after the drain, for clients to read their errors
+# Torch gives up the interpreter's lock in every call. By default, getting it back can take 5 ms: a whole step.
+_SWITCH_SECONDS = 0.0005
+
+_say = partial(print, file=sys.stderr, flush=True)
+
+
+def serve(engine_options: EngineOptions, options: ServeOptions, sampling: Mapping[str, Any]) -> bool:
+    """Until SIGTERM or SIGINT. Returns whether the engine lived to the end."""
+    with bind(options) as listener:  # before the weights load, so that a port in use shows at once
+        defaults, unapplied = sampling_defaults(Source(engine_options.model, "target"), sampling)
+        for key, value in unapplied.items():
+            _say(f"warning: {FILE} sets {key} to {value!r:.80}, which is not supported and will not be applied")
+        if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            _say(f"warning: with no --api-key, anyone who can reach {options.host} can use the model")
+        with Engine.from_options(engine_options) as engine:
+            for sampled in (True, False):
+                engine.warm_up(sampled)
+            server = Server(engine, options, defaults, listener)
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, lambda *_: server.stop())
+            _say("sampling defaults: " + ", ".join(f"{key}={value!r}" for key, value in defaults.items()))
+            _say(f"serving {options.served_model_name} at {server.url}/v1")
+            return server.run()
+
+
+def bind(options: ServeOptions) -> socket.socket:
+    """Connections are refused until a `Server` has it."""
+    with _explained(options):
+        addresses = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)  # asyncio turns Nagle's delay off only if it sees `protocol`
+        try:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except OSError:
+            listener.close()
+            raise
+    return listener
+
+
+@contextmanager
+def _explained(options: ServeOptions) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise OptionError(f"cannot listen on {options.host}, port {options.port}: {cause}") from None
+
+
+class Server:
+    def __init__(
+        self, engine: Engine, options: ServeOptions, defaults: Mapping[str, Any], listener: socket.socket
+    ) -> None:
+        self._engine, self._listener = engine, listener
+        self._service = Service(
+            options,
+            engine.max_seq_len,
+            Reader(engine, options, defaults),
+            Spelling(engine.pair.tokenizer),
+            Desk(engine.options.max_batch + options.max_queue),
+            Metrics(engine.block_size, engine.stats()),
+        )
+        config = uvicorn.Config(
+            make_app(self._service),
+            backlog=_BACKLOG,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close first
+            timeout_graceful_shutdown=math.ceil(options.drain_seconds) + _LAST_WORDS_SECONDS,
+        )
+        self._http = uvicorn.Server(config)
+        with _explained(options):
+            listener.listen(_BACKLOG)
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._loop = self._runner.get_loop()
+
+    def run(self) -> bool:
+        """Until `stop`, even if the engine dies. Returns whether it lived."""
+        desk, post = self._service.desk, self._loop.call_soon_threadsafe
+        thread = threading.Thread(target=self._run_http, name="dflash-http", daemon=True)
+        with _short_pauses():
+            thread.start()
+            try:
+                Worker(self._engine, self._service.metrics, lambda news: post(desk.deliver, news)).run(desk.outbox)
+                lived = True
+            except Exception as error:
+                lived = False
+                post(desk.close, f"the engine has died ({type(error).__name__}); the server must be restarted")
+                logging.getLogger(__name__).exception("the engine has died")
+                while desk.outbox.get() is not None:
+                    pass
+            thread.join()
+        self._runner.close()
+        self._service.reader.close()
+        return lived
+
+    def stop(self) -> None:
+        """Lets running requests end; a second call cuts them off. For any thread, and for signal handlers."""
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._drain)
+
+    def _drain(self) -> None:
+        again = self._http.should_exit
+        self._http.should_exit = True
+        seconds = 0 if again else self._service.options.drain_seconds
+        self._loop.call_later(seconds, self._service.desk.close, "the server is shutting down")
+        if again:
+            self._loop.call_later(_LAST_WORDS_SECONDS, setattr, self._http, "force_exit", True)
+
+    def _run_http(self) -> None:
+        try:
+            self._runner.run(self._http.serve([self._listener]))
+        finally:
+            self._service.desk.outbox.put(None)
+
+
+@contextmanager
+def _short_pauses() -> Iterator[None]:
+    """A full garbage collection would stop all threads to walk the objects of torch and `transformers`."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        sys.setswitchinterval(interval)
