@@ -11,6 +11,8 @@ from torch import Tensor
 
 from dflash.models.drafter import Drafter
 from dflash.models.target import Target
+from dflash.ops.attention import Mask
+from dflash.ops.delta import DeltaWeights, scan_sequences
 from dflash.ops.rope import Heads, HeadSpec, split_heads
 
 
@@ -32,31 +34,41 @@ class CausalView:
         q, k, v = (_by_sequence(heads, self.sequences) for heads in split_heads(qkv, spec, self.dtype))
         return _by_row(F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True))
 
+    def recur(self, layer: int, projected: Tensor, weights: DeltaWeights) -> Tensor:
+        return scan_sequences(projected, weights, self.sequences)
+
 
 @dataclass(frozen=True)
 class AnchorView:
     """Many blocks in each sequence. A block sees the context strictly before its anchor, and its own rows."""
 
     context: list[Heads]  # of each draft layer
-    seen: Tensor  # [sequences, 1, blocks * block_size, length + blocks * block_size]
+    seen: list[Tensor]  # of each draft layer: [sequences, 1, blocks * block_size, length + blocks * block_size]
 
     @classmethod
-    def of(cls, context: list[Heads], anchors: Tensor, block_size: int, causal: bool) -> "AnchorView":
-        sequences, blocks = anchors.shape
-        length = len(context[0].k) // sequences
-        row = torch.arange(blocks * block_size, device=anchors.device)
-        before = torch.arange(length, device=anchors.device) < anchors[:, row // block_size, None]
-        own = row // block_size == row[:, None] // block_size
-        if causal:
-            own &= row <= row[:, None]
-        return cls(context, torch.cat((before, own.expand(sequences, -1, -1)), dim=-1)[:, None])
+    def of(cls, context: list[Heads], anchors: Tensor, block_size: int, masks: tuple[Mask, ...]) -> "AnchorView":
+        length = len(context[0].k) // len(anchors)
+        seen = {mask: _seen(anchors, length, block_size, mask) for mask in set(masks)}
+        return cls(context, [seen[mask] for mask in masks])
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
-        context, sequences = self.context[layer], len(self.seen)
+        context, sequences = self.context[layer], len(self.seen[layer])
         q, k, v = (_by_sequence(heads, sequences) for heads in split_heads(qkv, spec, context.k.dtype))
         k = torch.cat((_by_sequence(context.k, sequences), k), dim=2)
         v = torch.cat((_by_sequence(context.v, sequences), v), dim=2)
-        return _by_row(F.scaled_dot_product_attention(q, k, v, self.seen, enable_gqa=True))
+        return _by_row(F.scaled_dot_product_attention(q, k, v, self.seen[layer], enable_gqa=True))
+
+
+def _seen(anchors: Tensor, length: int, block_size: int, mask: Mask) -> Tensor:
+    row = torch.arange(anchors.shape[1] * block_size, device=anchors.device)
+    keys, anchor = torch.arange(length, device=anchors.device), anchors[:, row // block_size, None]
+    before, own = keys < anchor, row // block_size == row[:, None] // block_size
+    if mask.causal:
+        own &= row <= row[:, None]
+    if mask.window is not None:
+        before &= keys > anchor + row[:, None] % block_size - mask.window
+        own &= (row - row[:, None]).abs() < mask.window
+    return torch.cat((before, own.expand(len(anchors), -1, -1)), dim=-1)[:, None]
 
 
 def _positions(tokens: Tensor) -> Tensor:
@@ -73,7 +85,7 @@ def run_drafter(
 ) -> Tensor:
     """The drafter's hidden states `[sequences, blocks, block_size, hidden]` for blocks at the positions `anchors`."""
     context = [split_heads(*layer, features.dtype) for layer in drafter.context_kv(features, _positions(tokens))]
-    view = AnchorView.of(context, anchors, block_size, drafter.spec.masks[0].causal)
+    view = AnchorView.of(context, anchors, block_size, drafter.spec.masks)
     embeddings = drafter.embed_blocks(target, tokens.gather(1, anchors).flatten(), block_size)
     positions = (anchors[:, :, None] + torch.arange(block_size, device=anchors.device)).flatten()
-    return drafter(embeddings, positions, view).view(*anchors.shape, block_size, -1)
+    return drafter(embeddings, positions, view, block_size).view(*anchors.shape, block_size, -1)

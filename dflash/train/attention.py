@@ -1,7 +1,8 @@
 """Differentiable attention in which each row sees a few runs of keys, and pays for no others.
 
 `spans` `[runs, 2, rows]`, int32, holds each run's first key and the key after its last. A row's runs do not overlap,
-one of them is not empty, and no bound falls from one row to the next.
+one of them is not empty, and no bound falls from one row to the next. Only a run's first key may: by at most `slack`
+below that of any earlier row, as under a window when blocks overlap.
 
 It is one opaque op to `torch.compile`, so the CPU compiles the same graph as the GPU.
 """
@@ -15,13 +16,13 @@ from torch import Tensor
 _TILE = 256  # rows that the torch form takes at a time
 
 
-def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, kernel: bool) -> Tensor:
+def span_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, kernel: bool, slack: int = 0) -> Tensor:
     """`q` `[rows, heads, dim]` over `k` and `v` `[keys, kv_heads, dim]`; returns `[rows, heads * dim]`."""
-    return _attend(q, k, v, spans, kernel)[0].flatten(1)
+    return _attend(q, k, v, spans, kernel, slack)[0].flatten(1)
 
 
 @torch.library.custom_op("dflash::span_attention", mutates_args=())
-def _attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, kernel: bool) -> tuple[Tensor, Tensor]:
+def _attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, kernel: bool, slack: int) -> tuple[Tensor, Tensor]:
     """Also returns the scores' log-sum-exp, `[heads, rows]`."""
     if kernel:
         from dflash.train import kernels
@@ -37,12 +38,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, kernel: bool) -> tup
 
 @torch.library.custom_op("dflash::span_attention_gradients", mutates_args=())
 def _gradients(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, kernel: bool
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, lse: Tensor, d_out: Tensor, kernel: bool, slack: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     if kernel:
         from dflash.train import kernels
 
-        return kernels.backward(*(tensor.contiguous() for tensor in (q, k, v, spans, out, lse, d_out)))
+        return kernels.backward(slack, *(tensor.contiguous() for tensor in (q, k, v, spans, out, lse, d_out)))
     d_q, d_kv = q.new_empty(q.shape), k.new_zeros(2, q.shape[1], len(k), k.shape[2], dtype=torch.float32)
     with torch.autocast(q.device.type, enabled=False):
         for rows, columns, scores in _tiles(q, k, spans):
@@ -67,7 +68,7 @@ def _tiles(q: Tensor, k: Tensor, spans: Tensor) -> Iterator[tuple[slice, Tensor,
     for start in range(0, len(q), _TILE):
         rows = slice(start, start + _TILE)
         low, high = spans[:, :, rows, None].unbind(1)
-        columns = keys[((low[:, 0] <= keys) & (keys < high[:, -1])).any(0)]
+        columns = keys[((low.amin(1) <= keys) & (keys < high[:, -1])).any(0)]
         seen = ((low <= columns) & (columns < high)).any(0)
         scores = _by_head(q[rows], q) * q.shape[2] ** -0.5 @ _by_head(k[columns], q).mT
         yield rows, columns, scores.masked_fill_(~seen, -torch.inf)
@@ -78,12 +79,13 @@ def _results(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.kernel = inputs
+    *tensors, ctx.kernel, ctx.slack = inputs
     ctx.save_for_backward(*tensors, *output)
 
 
 _attend.register_fake(_results)
 _attend.register_autograd(
-    lambda ctx, d_out, _: (*_gradients(*ctx.saved_tensors, d_out, ctx.kernel), None, None), setup_context=_remember
+    lambda ctx, d_out, _: (*_gradients(*ctx.saved_tensors, d_out, ctx.kernel, ctx.slack), None, None, None),
+    setup_context=_remember,
 )
 _gradients.register_fake(lambda q, k, v, *_: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)))

@@ -7,11 +7,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from dflash.cache.recurrent import RecurrentCache
 from dflash.models.target import Target
+from dflash.ops.address import PageLayout, Rows
+from dflash.ops.delta import DeltaShape, DeltaWeights, scan_chunks
 from dflash.ops.linear import total
 from dflash.ops.rope import HeadSpec, rope_and_cache
 from dflash.train.attention import span_attention
 from dflash.train.batches import Batch
+
+
+class _PackedStates:
+    """A recurrent state for each sequence. All layers use the same ones, and start from zeros."""
+
+    def __init__(self, shape: DeltaShape, starts: Tensor, dtype: torch.dtype) -> None:
+        opens = starts == torch.arange(len(starts), device=starts.device)
+        opens[1:] &= ~opens[:-1]  # the padding's tokens, which are sequences of one, share a state
+        bounds = nn.functional.pad(opens.nonzero()[:, 0], (0, 1), value=len(starts))
+        slots = torch.arange(len(bounds) - 1, device=starts.device)
+        self._states = RecurrentCache(shape, 1, len(slots), len(slots), 1, 1, dtype, starts.device).states
+        self._states.of_slot.copy_(slots)
+        unmapped = slots.new_empty(len(slots), 0, dtype=torch.int32), PageLayout(1, 1, mapped=False)
+        self._rows = Rows(slots, bounds, torch.zeros_like(slots), *unmapped, len(starts), uniform=False)
+
+    def scan(self, projected: Tensor, weights: DeltaWeights) -> Tensor:
+        self._states.matrices.zero_()
+        self._states.tails.zero_()
+        return scan_chunks(projected, weights, 0, self._states, self._rows)
 
 
 @dataclass(frozen=True)
@@ -22,10 +44,15 @@ class _PackedView:
     rows: Tensor
     spans: Tensor
     kernel: bool
+    states: _PackedStates | None
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         q = rope_and_cache(qkv, spec, self.buffer, self.rows)
         return span_attention(q, self.buffer[0], self.buffer[1], self.spans, self.kernel)
+
+    def recur(self, layer: int, projected: Tensor, weights: DeltaWeights) -> Tensor:
+        assert self.states
+        return self.states.scan(projected, weights)
 
 
 class _NoNorm(nn.Module):
@@ -44,11 +71,14 @@ def _up_to(target: Target, layer: int) -> Target:
 
 
 class Features:
-    """With `graph`, the pass is captured once as a CUDA graph: a small target is otherwise bound by its launches."""
+    """With `graph`, the pass is captured once as a CUDA graph: a small target is otherwise bound by its launches.
+
+    A hybrid target's pass never is, since its states follow the number of sequences.
+    """
 
     def __init__(self, target: Target, taps: Sequence[int], kernel: bool, graph: bool) -> None:
         self._target, self._taps, self._kernel = _up_to(target, max(taps)), taps, kernel
-        self._graph = torch.cuda.CUDAGraph() if graph else None
+        self._graph = torch.cuda.CUDAGraph() if graph and not target.spec.delta else None
         self._captured: tuple[Tensor, Tensor, Tensor] | None = None
 
     @torch.no_grad()
@@ -70,7 +100,8 @@ class Features:
     def _run(self, tokens: Tensor, starts: Tensor) -> Tensor:
         spec, rows = self._target.spec, torch.arange(len(tokens), device=tokens.device)
         buffer = self._target.head_weight.new_empty(2, len(tokens), spec.kv_heads, spec.head_dim)
-        view = _PackedView(buffer, rows, torch.stack((starts, rows + 1)).int()[None], self._kernel)
+        states = _PackedStates(spec.delta, starts, buffer.dtype) if spec.delta else None
+        view = _PackedView(buffer, rows, torch.stack((starts, rows + 1)).int()[None], self._kernel, states)
         return self._target(tokens, rows - starts, view, self._taps)[1]
 
 

@@ -140,7 +140,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> tuple[Tensor, Ten
 
 
 def backward(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, lse: Tensor, d_out: Tensor
+    slack: int, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, lse: Tensor, d_out: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     shared, (queries, heads, dim), (keys, kv_heads, _) = _shared(q, k, spans), q.shape, k.shape
     tile = shared["TILE"]
@@ -149,7 +149,8 @@ def backward(
 
     edges = torch.arange(0, keys, tile, dtype=spans.dtype, device=q.device).repeat(len(spans), 1)
     firsts = torch.searchsorted(spans[:, 1].contiguous(), edges, right=True, out_int32=True)
-    ends = torch.searchsorted(spans[:, 0].contiguous(), edges + tile, out_int32=True)
+    # Bisection stops at a row whose first key reaches the value, even if they are not sorted; `slack` covers the rest.
+    ends = torch.searchsorted(spans[:, 0].contiguous(), edges + (tile + slack), out_int32=True)
     d_k, d_v = (k.new_empty(keys, kv_heads, heads // kv_heads, dim) for _ in range(2))
     _key_gradients[(blocks(keys, tile) * heads,)](q, k, v, spans, lse, d_out, drift, firsts, ends, d_k, d_v, **shared)
     return d_q, d_k.sum(2, dtype=k.dtype), d_v.sum(2, dtype=k.dtype)

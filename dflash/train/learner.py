@@ -15,6 +15,7 @@ from dflash.models.checkpoint import stored_tensors
 from dflash.models.drafter import Drafter
 from dflash.models.layers import DecoderLayer
 from dflash.models.target import Target
+from dflash.ops.attention import Mask
 from dflash.ops.dispatch import HAS_TRITON
 from dflash.ops.rope import HeadSpec, Rotation, split_heads
 from dflash.train.attention import span_attention
@@ -47,12 +48,13 @@ class _LayerView:
     context_spec: HeadSpec
     spans: Tensor
     kernel: bool
+    slack: int
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         own = split_heads(qkv, spec)
         context = split_heads(self.context, self.context_spec)
         k, v = torch.cat((context.k, own.k)), torch.cat((context.v, own.v))
-        return span_attention(own.q, k, v, self.spans, self.kernel)
+        return span_attention(own.q, k, v, self.spans, self.kernel, self.slack)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,16 @@ class _BlocksView:
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         return self.layers[layer].attend(layer, qkv, spec)
+
+
+def _spans(mask: Mask, starts: Tensor, anchors: Tensor, own: Tensor, offsets: Tensor, size: int) -> Tensor:
+    """Each row's keys in the context and in its block, whose first key is `own`."""
+    ends = own + offsets + 1 if mask.causal else own + size
+    if mask.window is not None:
+        reach = offsets - mask.window + 1
+        starts = (anchors + reach).clamp(starts, anchors)
+        own, ends = own + reach.clamp(min=0), ends.minimum(own + offsets + mask.window)
+    return torch.stack((starts, anchors, own, ends)).int().view(2, 2, -1)
 
 
 def _layer_pass(
@@ -133,11 +145,17 @@ class Learner:
         rows = torch.arange(len(batch.anchors) * size, device=self.device)
         anchors, offsets = batch.anchors[rows // size], rows % size
         starts, own = batch.context_starts[anchors], length + rows - offsets
-        ends = own + offsets + 1 if drafter.spec.masks[0].causal else own + size
-        spans = torch.stack((starts, anchors, own, ends)).int().view(2, 2, -1)
+        masks = drafter.spec.masks
+        spans = {mask: _spans(mask, starts, anchors, own, offsets, size) for mask in set(masks)}
+        slack = size * any(mask.window for mask in masks)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             context = drafter.context_kv(features, torch.arange(length, device=self.device) - batch.context_starts)
-            view = _BlocksView([_LayerView(kv.contiguous(), spec, spans, self._kernel) for kv, spec in context])
+            view = _BlocksView(
+                [
+                    _LayerView(kv.contiguous(), spec, spans[mask], self._kernel, slack)
+                    for (kv, spec), mask in zip(context, masks, strict=True)
+                ]
+            )
             embeddings = drafter.embed_blocks(self.target, batch.tokens[batch.anchors], size)
             return drafter(embeddings, anchors - starts + offsets, view).unflatten(0, (-1, size))[:, 1:]
 

@@ -20,6 +20,7 @@ from dflash.train.options import TrainOptions
 
 _PASSES = 6  # over the answers, without a budget
 _SMALL = 1024  # the widest target that counts as small
+_WIDEST_HEAD = 128  # the published drafters of targets with wider heads have more heads of this width
 
 
 def with_defaults(options: TrainOptions, target: ModelSpec, block_size: int, device: torch.device) -> TrainOptions:
@@ -44,13 +45,15 @@ def default_steps(tokens: int, tokens_a_step: int) -> int:
 def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) -> tuple[dict[str, Any], DraftSpec]:
     """The `config.json` that the drafter will be saved with, and the shape that it gives."""
     if options.init is None:
+        split = 1 if options.head_dim or target.head_dim % _WIDEST_HEAD else target.head_dim // _WIDEST_HEAD
+        heads = options.heads or target.heads * split
         config = drafter_config(
             target,
             layers=options.layers or min(5, max(2, target.layers // 4)),
-            intermediate_size=options.intermediate_size or target.intermediate_size,
-            heads=options.heads or target.heads,
-            kv_heads=options.kv_heads or math.gcd(target.kv_heads, options.heads or target.heads),
-            head_dim=options.head_dim or target.head_dim,
+            intermediate_size=options.intermediate_size or target.intermediate_size or 3 * target.hidden_size,
+            heads=heads,
+            kv_heads=options.kv_heads or math.gcd(target.kv_heads * split, heads),
+            head_dim=options.head_dim or target.head_dim // split,
             rope_theta=options.rope_theta or 1e6,
             block_size=options.block_size or 16,
             taps=_taps(target.layers) if options.taps is None else options.taps,
@@ -63,6 +66,9 @@ def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) 
     source = Source(options.init, "drafter")
     config = source.json("config.json")
     spec = draft_spec(config, target, source.label)
+    if spec.dflash2 or spec.head_size:
+        kind = "a DFlash 2" if spec.dflash2 else "in the speculators layout"
+        raise OptionError(f"{source.label} is {kind}, which can be served but not trained; leave out init (--init)")
     spec = replace(spec, block_size=options.block_size or spec.block_size)
     # `auto_map` names code beside the old weights, which is not copied.
     config = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype", "_name_or_path")}
