@@ -16,6 +16,7 @@ from dflash import DFlashError, Engine, SamplingParams
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval import Run, check, evaluate
 from dflash.eval.run_file import FORMAT_VERSION
+from dflash.eval.settings import deterministic_if_possible
 from dflash.files import write_atomically
 from dflash.models.pair import PairSpec, placement
 from dflash.prompts import load_prompts
@@ -30,6 +31,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, help="default: as in dflash check")
     parser.add_argument("--prompts", help="default: the built-in set")
     parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--max-tokens", type=int, default=256)
@@ -49,7 +51,12 @@ def main() -> int:
     given = arguments()
     prompts, params = load_prompts(given.prompts, limit=given.limit), SamplingParams(max_tokens=given.max_tokens)
     options = EngineOptions(given.model, given.draft, given.device, given.dtype, speculation="chain")
-    pair = PairSpec.read(options.model, options.draft).build(*placement(options))
+    spec = PairSpec.read(options.model, options.draft)
+    if given.deterministic is None:
+        options = deterministic_if_possible(options, spec)
+    else:
+        options = replace(options, deterministic=given.deterministic)
+    pair = spec.build(*placement(options))
     files: dict[int, str] = {}
 
     def measure(number: int) -> Run:
@@ -63,7 +70,7 @@ def main() -> int:
         return run
 
     baseline, alarms = measure(0), 0
-    print(f"the baseline, on {baseline.settings['hardware']}", flush=True)
+    print(f"the baseline, on {baseline.settings['hardware']}, deterministic={options.deterministic}", flush=True)
     for number in range(1, given.runs + 1):
         verdict = check(measure(number), baseline=baseline)
         alarms += not verdict.passed

@@ -43,12 +43,16 @@ GATE_FLAGS = (
 
 
 class EvalCommand(Command):
-    """Its `--config` may be a gate's. The keys that only the gate acts on are checked, and then left out."""
+    """Its `--config` may be a gate's. The keys that only the gate acts on are checked, and then left out.
+
+    If there were any, `gate` is set, so that the run is made as `check` makes it.
+    """
 
     def _merge(self, typed: dict[str, Any]) -> Given:
         unset = {name: None for flag in GATE_FLAGS for name in (flag.key, f"no_{flag.key}")}
         given = Command(self.run, (*self.flags, *GATE_FLAGS), self.arguments)._merge(unset | typed)
-        return {key: value for key, value in given.items() if key not in unset}
+        gate = {"gate": True} if given.keys() & unset.keys() else {}
+        return {key: value for key, value in given.items() if key not in unset} | gate
 
 
 def check_outputs(given: Given) -> None:
@@ -68,6 +72,10 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
     """The engine and the prompts. All that can be refused without the weights is refused before they load."""
     from dflash.prompts import load_prompts
 
+    if given.get("speedup"):
+        if given.get("prefix_caching"):
+            raise OptionError("--speedup times both sides without the prefix cache; leave out --prefix-caching")
+        given = given | {"prefix_caching": False}
     options = engine_options(given, speculation="chain")
     sampling_params(given)
     if given.get("raw") and "thinking" in given:
@@ -76,8 +84,14 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
     prompts = load_prompts(given.get("prompts"), limit=given.get("limit"), all_turns=given.get("all_turns", False))
 
     from dflash.engine.engine import Engine
+    from dflash.eval.settings import deterministic_if_possible
+    from dflash.models.pair import PairSpec, placement
 
-    with Engine.from_options(options) as engine:
+    placement(options)
+    spec = PairSpec.read(options.model, options.draft)
+    if given.get("gate") and "deterministic" not in given:
+        options = deterministic_if_possible(options, spec)
+    with Engine.from_options(options, spec) as engine:
         yield engine, prompts
 
 

@@ -14,6 +14,7 @@ from dflash.models.source import Source
 
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+_NESTED = ("text_config", "vision_config", "transformer_layer_config")
 
 
 def digest(value: Any) -> str:
@@ -26,8 +27,16 @@ def checkpoint_hash(source: Source) -> str:
 
     Of a tensor above 256 KiB, 64 evenly spaced windows are read. Training changes them all; one edited row can escape.
     """
-    config = {key: value for key, value in source.json("config.json").items() if key not in _INCIDENTAL}
+    config = _essential(source.json("config.json"))
     return digest([config, sorted(tensor for file in source.weight_files() for tensor in _tensors(file))])
+
+
+def _essential(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _essential(value) if key in _NESTED and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _INCIDENTAL
+    }
 
 
 def _tensors(path: Path) -> Iterator[tuple[str, str, list[int], str]]:

@@ -25,6 +25,6 @@ def _of_tokens(completion: Completion, block_size: int) -> list[str]:
     marks = [CORRECTED] if completion.token_ids else []
     for count in completion.emitted:
         marks += [DRAFTED] * (count - 1) + [CORRECTED]
-    if completion.emitted and completion.emitted[-1] < block_size:
+    if completion.emitted and completion.emitted[-1] < min(block_size, completion.drafted[-1] + 1):
         marks[-1] = UNDECIDED  # a step that was cut ends on a draft, and the counts do not tell whether it was
     return marks

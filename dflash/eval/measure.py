@@ -4,6 +4,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from rich.console import Console
@@ -38,7 +39,8 @@ def evaluate(
     """Measures `engine` on `prompts`: records, user messages, or what `load_prompts` takes.
 
     Published figures are for `speculation="chain"`. `thinking` defaults to what the drafter was trained for.
-    `speedup` also decodes plainly. If the run could not be compared with `comparable_to`, nothing runs.
+    `speedup` also decodes plainly, and times both without the prefix cache.
+    If the run could not be compared with `comparable_to`, nothing runs.
     """
     params = SamplingParams() if params is None else params
     if not isinstance(params, SamplingParams):
@@ -57,7 +59,11 @@ def evaluate(
         require_same_settings(comparable_to.settings, settings)
         pair_ids({request.id: request.prompt_hash for request in comparable_to.requests}, workload.hashes)
 
-    answers, seconds = _answer_all(engine, workload, "eval" if progress else None)
+    cached = speedup and engine.options.kv_cache.prefix_caching is not False
+    with _beside(engine, workload, drafting=True) if cached else nullcontext(engine) as timed:
+        answers, seconds = _answer_all(timed, workload, "eval" if progress else None)
+    if cached:
+        settings["options"]["kv_cache"]["prefix_caching"] = False
     requests = [_result(engine, *answers[name], content) for name, content in workload.hashes.items()]
     return Run(settings, requests, seconds, _plain(engine, workload, answers, progress) if speedup else None)
 
@@ -124,15 +130,23 @@ def _result(engine: Engine, turn: Turn, completion: Completion, content: str) ->
         prompt=turn.text,
         text=completion.text,
         marks=mark_text(completion, engine.block_size, engine.pair.tokenizer.decode),
+        checked_drafts=sum(completion.drafted),
+        plain_steps=completion.drafted.count(0),
     )
 
 
-def _plain(engine: Engine, workload: Workload, answers: Answers, progress: bool) -> Speedup:
-    """The second engine shares the target's weights. Its cache is sized to the prompts, to fit beside the first."""
+def _beside(engine: Engine, workload: Workload, drafting: bool) -> Engine:
+    """The same weights, and no prefix cache. Its pools are sized to the prompts, to fit beside the first."""
     longest = min(workload.longest, engine.max_seq_len)
-    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=longest)
-    options = replace(engine.options, draft=None, max_seq_len=engine.max_seq_len, kv_cache=cache)
-    with Engine.from_options(options, replace(engine.pair, drafter=None)) as plain_engine:
+    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=longest, prefix_caching=False)
+    options = replace(engine.options, max_seq_len=engine.max_seq_len, kv_cache=cache)
+    if drafting:
+        return Engine.from_options(options, engine.pair)
+    return Engine.from_options(replace(options, draft=None), replace(engine.pair, drafter=None))
+
+
+def _plain(engine: Engine, workload: Workload, answers: Answers, progress: bool) -> Speedup:
+    with _beside(engine, workload, drafting=False) as plain_engine:
         plain, seconds = _answer_all(plain_engine, workload, "plain" if progress else None)
     differences = {}
     for name in workload.hashes:

@@ -37,6 +37,10 @@ class RequestResult:
     text: str = ""
     marks: str = ""
     """`text` as counts of characters: in `c3d12u1`, 3 are corrected, 12 drafted and 1 undecided."""
+    checked_drafts: int = 0
+    """Over all steps, accepted or not."""
+    plain_steps: int = 0
+    """The steps that checked no draft. Each emits one token."""
 
     @property
     def acceptance_length(self) -> float | None:

@@ -91,9 +91,10 @@ _REQUEST: dict[str, _Rule] = {
     "emitted": _counts(1, _MAX_EMITTED),
     "finish_reason": (f"one of {', '.join(get_args(FinishReason))}", lambda value: value in get_args(FinishReason)),
 }
-_REQUEST_DETAILS = dict.fromkeys(("nonfinite_drafts", "prompt_tokens"), _COUNT) | dict.fromkeys(
-    ("category", "prompt_hash", "prompt", "text", "marks"), _TEXT
-)
+_REQUEST_DETAILS = {
+    **dict.fromkeys(("nonfinite_drafts", "prompt_tokens", "checked_drafts", "plain_steps"), _COUNT),
+    **dict.fromkeys(("category", "prompt_hash", "prompt", "text", "marks"), _TEXT),
+}
 
 
 def _fields(

@@ -2,7 +2,7 @@
 
 import platform
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -11,9 +11,12 @@ import torch
 from dflash import __version__, known
 from dflash.config import EngineOptions
 from dflash.engine.engine import Engine
+from dflash.engine.shapes import not_deterministic, shapes_for
 from dflash.eval.fingerprint import checkpoint_hash, digest
 from dflash.eval.workload import Workload
+from dflash.models.pair import PairSpec, placement
 from dflash.models.source import Source
+from dflash.ops.dispatch import has_same_bits
 
 
 def drafter_name(options: EngineOptions) -> str | None:
@@ -28,9 +31,17 @@ def default_thinking(options: EngineOptions) -> bool | None:
     return pair.thinking if pair else None
 
 
+def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineOptions:
+    """With `deterministic` on where the engine can promise it without changing what is verified."""
+    chains = options.speculation == "chain" or spec.draft is None
+    possible = chains and has_same_bits(*placement(options)) and not not_deterministic(spec.target, spec.draft)
+    return replace(options, deterministic=True, speculation="chain", tree_size=None) if possible else options
+
+
 def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
     options, pair = engine.options, engine.pair
     draft = drafter_name(options) if pair.drafter else None
+    largest = shapes_for(pair.target.spec, pair.drafter.spec if pair.drafter else None, options)[-1]
     sampling = asdict(workload.params, dict_factory=_with_lists)
     template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
     return {
@@ -40,8 +51,9 @@ def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
         "template": template,
         "thinking": workload.thinking,
         "block_size": engine.block_size,
-        "speculation": draft and options.speculation,
-        "tree_size": draft and options.tree_size,
+        "speculation": draft and ("chain" if options.deterministic else options.speculation),
+        "tree_size": largest.rows if largest.tree else None,
+        "deterministic": options.deterministic,
         "max_tokens": sampling.pop("max_tokens"),
         # As a token limit it counts only where it can cut an answer. Its default follows the device's memory.
         "max_seq_len": engine.max_seq_len if workload.longest > engine.max_seq_len else None,

@@ -48,12 +48,17 @@ class Summary:
     by_context: list[Split]
     """A step counts under the length of the prompt and the answer so far."""
     worst: list[Split]
+    checked_drafts: float | None = None
+    """For each step, accepted or not."""
+    plain_steps: int = 0
+    """The steps that checked no draft. They count in every figure above."""
 
 
 def summarize(run: Run) -> Summary:
     requests, plain = run.requests, run.speedup
     acceptance, tokens = pooled(requests), sum(len(request.token_ids) for request in requests)
     each = [Split(r.id, 1, len(r.emitted), r.acceptance_length) for r in requests if r.emitted]
+    steps, checked = sum(split.steps for split in each), sum(request.checked_drafts for request in requests)
     speed = tokens / run.seconds if run.seconds else None
     plain_speed = plain.plain_tokens / plain.plain_seconds if plain else None
     return Summary(
@@ -63,7 +68,7 @@ def summarize(run: Run) -> Summary:
         accepted_drafts=acceptance and acceptance - 1,
         reach=_reach(requests, run.settings.get("block_size") or 1),
         requests=len(requests),
-        steps=sum(split.steps for split in each),
+        steps=steps,
         tokens=tokens,
         errors=sum(request.finish_reason == "error" for request in requests),
         nonfinite_drafts=sum(request.nonfinite_drafts for request in requests),
@@ -73,6 +78,8 @@ def summarize(run: Run) -> Summary:
         by_category=_by_category(requests),
         by_context=_by_context(requests),
         worst=sorted(each, key=lambda split: (split.acceptance_length, split.name))[:WORST],
+        checked_drafts=checked / steps if checked and steps else None,
+        plain_steps=sum(request.plain_steps for request in requests),
     )
 
 

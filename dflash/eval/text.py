@@ -34,6 +34,7 @@ def format_run(run: Run) -> str:
         ("reach by position", " ".join(f"{share:.0%}" for share in summary.reach) or "-"),
         ("size", f"{summary.requests} requests, {summary.steps} steps, {summary.tokens} tokens"),
         ("template", _template(run)),
+        ("speculation", describe_speculation(run, summary)),
         ("speed", f"{figure(summary.tokens_per_second, 1)} tokens/s"),
     ]
     if run.speedup:
@@ -82,6 +83,18 @@ def describe_result(comparison: Comparison) -> str:
     if comparison.over_tolerance:
         return f"passed: the loss is above {limit}, but the texts differ and chance can explain it"
     return f"passed: within {limit}"
+
+
+def describe_speculation(run: Run, summary: Summary) -> str:
+    mode, tree = run.settings.get("speculation"), run.settings.get("tree_size")
+    parts = [printable(str(mode or "none"), 20)]
+    if tree:
+        parts[0] += f", {'trees of up to ' * (mode == 'auto')}{printable(str(tree), 20)} rows"
+    if summary.checked_drafts:
+        parts.append(f"{summary.checked_drafts:.1f} drafts checked a step")
+    if mode and summary.plain_steps:
+        parts.append(f"the drafter rested in {summary.plain_steps} of {summary.steps} steps")
+    return "; ".join(parts + ["deterministic"] * bool(run.settings.get("deterministic")))
 
 
 def _template(run: Run) -> str:

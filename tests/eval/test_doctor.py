@@ -15,7 +15,9 @@ from dflash.eval.doctor.evidence import Contradictions, Evidence
 from dflash.eval.doctor.replay import Case
 from dflash.models.drafter import Drafter
 from dflash.prompts import PromptRecord
-from tests.support import faults, tiny
+from tests.models.test_drafter import DFLASH2, MIXED
+from tests.models.test_speculators import converted
+from tests.support import families, faults, tiny
 from tests.support.trained import TAPS, trained_prompts
 
 PARAMS = SamplingParams(max_tokens=32)
@@ -84,15 +86,39 @@ def test_stops_sampling_later_turns_and_a_smaller_block_replay_exactly(doctor):
     [
         (faults.send_padding_to_slot_zero, ["padding"], "padding disturbs real requests"),
         (faults.keep_the_last_context, ["slot reuse"], "keeps state from its last request"),
-        (faults.shift_the_taps, ["alone", "slot reuse", "padding"], "as if its taps were [0, 1]"),
+        (faults.shift_the_taps, ["alone", "slot reuse", "padding", "prefix"], "as if its taps were [0, 1]"),
     ],
 )
 def test_planted_faults_are_the_engines(doctor, monkeypatch, plant, probes, advice, device, dtype):
     plant(monkeypatch)
     diagnosis = doctor(device=device, dtype=dtype)
-    assert found(diagnosis) == dict.fromkeys(["rescoring", *probes], "engine")
+    # A stale length reaches storage that nothing has written, which may hold NaN.
+    assert {"finite": "engine"} | found(diagnosis) == dict.fromkeys(["finite", "rescoring", *probes], "engine")
     assert not diagnosis.passed
     assert advice in str(diagnosis)
+
+
+def with_drafter(**keys):
+    return lambda pair, folder: tiny.TinyPair(pair.target, tiny.write_drafter(folder, pair.target, **keys))
+
+
+KINDS = {
+    "dflash 2": with_drafter(**DFLASH2),
+    "reduced vocabulary": lambda pair, folder: converted(pair, folder, kept=[1, 3, 4]),
+    "experts": lambda pair, folder: families.write_pair(folder, "qwen3_moe"),
+    "windows": with_drafter(**MIXED),
+    "recurrent": lambda pair, folder: families.write_pair(folder, "qwen3_5"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_pair_replays_exactly(pair, tmp_path, kind):
+    engine = KINDS[kind](pair, tmp_path).engine(speculation="chain")
+    tally = Evidence(engine.pair, engine.block_size)
+    for number, out in enumerate(engine.generate(tiny.random_prompts([13, 30, 4, 9]), PARAMS)):
+        tally.add(Case(str(number), out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
+    assert tally.rescored.before > tally.rescored.steps
+    assert (tally.rescored.unequal, tally.steps.count, tally.tokens.count) == (0, 0, 0)
 
 
 def test_padding_is_exercised_even_if_the_users_batch_has_none(doctor, monkeypatch):
@@ -146,7 +172,8 @@ def test_nan_that_only_the_cache_holds_is_the_engines(doctor, monkeypatch):
         observe(self, batch, features * torch.nan, counts)
 
     monkeypatch.setattr(Speculator, "observe", spoil)
-    assert found(doctor(2)) == {"finite": "engine"}
+    causes = found(doctor(2))
+    assert (causes["finite"], set(causes.values())) == ("engine", {"engine"})
 
 
 @pytest.mark.parametrize(
@@ -168,8 +195,8 @@ def test_a_context_that_is_too_long_is_found_by_shortening_it(doctor, monkeypatc
     """The drafter here is sound up to position 64 and says nothing of use past it, live and replayed alike."""
     forward = Drafter.forward
 
-    def short_sighted(self, embeddings, positions, view):
-        return forward(self, embeddings, positions, view) * (positions[:, None] < 64)
+    def short_sighted(self, embeddings, positions, *rest):
+        return forward(self, embeddings, positions, *rest) * (positions[:, None] < 64)
 
     monkeypatch.setattr(Drafter, "forward", short_sighted)
     monkeypatch.setattr(evidence, "WINDOW", 32)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from markdown_it import MarkdownIt
 
-from dflash import OptionError, SamplingParams, known
+from dflash import KvCacheConfig, OptionError, SamplingParams, known
 from dflash.cli.config_file import read_config
 from dflash.cli.eval_options import EVAL_FLAGS, GATE_FLAGS
 from dflash.engine.graphs import bucket_for
@@ -93,7 +93,8 @@ def test_a_config_with_taps_off_by_one_fails(trained_pair, baseline, tmp_path, b
 
 
 def test_nan_in_the_target_ends_one_request_and_fails(byte_pair):
-    engine, texts, params = byte_pair.engine(max_batch=1), ["one", "tw§", "three"], SamplingParams(max_tokens=6)
+    engine = byte_pair.engine(max_batch=1, kv_cache=KvCacheConfig(prefix_caching=False))  # the weights change below
+    texts, params = ["one", "tw§", "three"], SamplingParams(max_tokens=6)
     sound = evaluate(engine, texts, params)
     engine.pair.target.embed_tokens.weight["§".encode()[1]] = torch.nan
     run = evaluate(engine, texts, params)

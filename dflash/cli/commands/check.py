@@ -9,6 +9,7 @@ def check(given: Given) -> int:
     """Measure acceptance, and gate CI on it.
 
     Exits with 1 under a floor, on a regression against the baseline, or if a request went wrong.
+    --deterministic is on wherever the engine can promise it.
     """
     from dflash.eval import gate, load_run, render_junit, render_markdown
     from dflash.eval.text import format_run
@@ -16,7 +17,7 @@ def check(given: Given) -> int:
     rules = {key: given[key] for key in ("min_acceptance", "min_request_acceptance", "tolerance") if key in given}
     baseline = load_run(given["baseline"]) if given.get("baseline") else None
     gate.require_rules(baseline=baseline, **rules)
-    with opened(given) as (engine, prompts):
+    with opened(given | {"gate": True}) as (engine, prompts):
         run = measure(given, engine, prompts, baseline)
     verdict = gate.check(run, baseline=baseline, **rules)
     print(f"{format_run(run)}\n\n{verdict}", flush=True)

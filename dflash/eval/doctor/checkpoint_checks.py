@@ -51,7 +51,7 @@ def taps_finding(evidence: Evidence) -> Finding:
         f"Set target_layer_ids to {list(best)} in the drafter's config.json, and run the doctor again. "
         "Entry i is the output of layer i; formats that index hidden_states count one higher."
     )
-    return Finding("taps", f"{list(best)} in place of {own} takes acceptance from {trials[best]}", "checkpoint", advice)
+    return Finding("taps", f"{list(best)} in place of {own} gives {trials[best]}", "checkpoint", advice)
 
 
 def floor_finding(own: float, others: dict[str, float]) -> Finding:

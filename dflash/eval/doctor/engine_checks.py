@@ -17,10 +17,12 @@ _PROBES = {
     "alone": "one request in a fresh slot",
     "slot reuse": "one request in a slot that another has left",
     "padding": "three requests padded to four rows",
+    "prefix": "one request that starts from a cached prefix",
 }
 _SUSPECTS = {
     "slot reuse": "A slot keeps state from its last request. Until that is fixed, open an Engine for each batch.",
     "padding": "Batching or padding disturbs real requests. Until that is fixed, use --max-batch 1.",
+    "prefix": "A cached prefix is not what prefill gives. Until that is fixed, use --no-prefix-caching.",
 }
 
 
@@ -32,7 +34,7 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
     chosen = list(islice(cycle(sorted(cases, key=lambda case: len(case.prompt))), 3))
     params = SamplingParams(max_tokens=min(max(max_tokens, 2 * engine.block_size), PROBE_TOKENS), ignore_eos=True)
     longest = min(max(len(case.prompt) for case in chosen) + params.max_tokens, engine.max_seq_len)
-    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=None)
+    cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=None, prefix_caching=False)
     options = replace(engine.options, max_batch=4, max_seq_len=longest, kv_cache=cache)
 
     def probe(fresh: Engine, batch: Sequence[Case]) -> Evidence:
@@ -44,15 +46,26 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
     with Engine.from_options(options, engine.pair) as fresh:
         probes = {"alone": probe(fresh, chosen[1:2]), "slot reuse": probe(fresh, chosen[:1])}
     with Engine.from_options(options, engine.pair) as fresh:
-        return probes | {"padding": probe(fresh, chosen)}
+        probes["padding"] = probe(fresh, chosen)
+    # The first request's text just fills a page, and is the second one's prompt.
+    opening = replace(params, max_tokens=max(1, cache.page_sizes[0] + 2 - len(chosen[0].prompt)))
+    longest = len(chosen[0].prompt) + opening.max_tokens + params.max_tokens
+    if engine.options.kv_cache.prefix_caching is not False and longest <= engine.max_seq_len:
+        options = replace(options, max_seq_len=longest, kv_cache=replace(cache, prefix_caching=True))
+        with Engine.from_options(options, engine.pair) as fresh:
+            (first,) = fresh.generate([chosen[0].prompt], opening)
+            evidence = probe(fresh, [replace(chosen[0], prompt=first.prompt_token_ids + first.token_ids)])
+            probes |= {"prefix": evidence} if fresh.stats().prefix_hit_tokens else {}
+    return probes
 
 
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
     yield _text([main, *probes.values()])
-    requests = f"; in {listed(main.steps.requests)}" * bool(main.steps.found)
+    requests = f"; requests {listed(main.steps.requests)}" * bool(main.steps.found)
     yield _compared("rescoring", _figures(main) + requests, main, _wrong_layers(main))
     for name, probe in probes.items():
-        suspect = "" if probes["alone"].diverges else _SUSPECTS.get(name, "")
+        explained = probes["alone"].diverges or (name == "prefix" and probes["slot reuse"].diverges)
+        suspect = "" if explained else _SUSPECTS.get(name, "")
         yield _compared(name, f"{_PROBES[name]}: {_figures(probe)}", probe, suspect)
 
 
@@ -70,7 +83,7 @@ def _figures(evidence: Evidence) -> str:
 
 def _wrong_layers(main: Evidence) -> str:
     """The advice, if other taps predict the live steps far better than the configured ones."""
-    misses = {taps: trial.unequal / trial.steps for taps, trial in main.as_if.items() if trial.steps}
+    misses = {taps: trial.unequal / trial.steps for taps, trial in main.as_if.items() if trial.steps >= 8}
     taps = min(misses, key=misses.__getitem__, default=None)
     if taps is None or 3 * misses[taps] >= main.rescored.unequal / main.rescored.steps:
         return ""

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from dflash.eval.doctor.replay import Case, Replay, Taps
+from dflash.eval.doctor.replay import Case, Counts, Replay, Taps
 from dflash.models.pair import Pair
 
 SIGNIFICANT = 3.5  # standard errors: one chance in 4,000 for each of the dozen or so trials
 WORTHWHILE = 0.02  # a smaller change of acceptance is not reported, however sure it is
-TRIAL_STEPS = 1024  # the most steps on which another set of taps, or a shorter context, is tried
+TRIAL_ANCHORS = 1024  # the most at which another set of taps, or a shorter context, is tried
 WINDOW = 256  # the shorter context
 
 
@@ -24,17 +24,17 @@ class Trial:
     before: int = 0
     after: int = 0
     unequal: int = 0
-    # An answer that loops repeats its steps, so those of a request with the same anchor token count as one draw.
+    # Blocks that overlap hinge on the same token, and an answer that loops repeats it: all those are one draw.
     _draws: Counter[tuple[str, int]] = field(default_factory=Counter)
 
-    def add(self, replay: Replay, steps: Sequence[int], before: Sequence[int], after: Sequence[int]) -> None:
-        case = replay.case
-        for step, new in zip(steps, after, strict=True):
+    def add(self, case: Case, before: Counts, after: Counts) -> None:
+        for anchor in before.keys() & after.keys():
+            old, new = before[anchor], after[anchor]
             self.steps += 1
-            self.before += before[step]
+            self.before += old
             self.after += new
-            self.unequal += new != before[step]
-            self._draws[case.id, case.answer[replay.anchors[step] - len(case.prompt)]] += new - before[step]
+            self.unequal += new != old
+            self._draws[case.id, case.answer[anchor + min(old, new) - len(case.prompt)]] += new - old
 
     @property
     def change(self) -> float:
@@ -50,8 +50,7 @@ class Trial:
         return self.change >= WORTHWHILE and self.z >= SIGNIFICANT
 
     def __str__(self) -> str:
-        lengths = f"{self.before / self.steps:.2f} to {self.after / self.steps:.2f}"
-        return f"{lengths} ({self.change:+.1%} over {self.steps} steps)"
+        return f"{self.change:+.1%} over {self.steps} blocks"
 
 
 @dataclass
@@ -59,6 +58,7 @@ class Contradictions:
     """Steps or tokens that the replay rules out by more than rounding."""
 
     exact: bool  # in float32 one is proof; in 16 bits, rounding has rare outliers
+    routed: bool = False  # rounding can send a row to another expert, so outliers are wide and less rare
     total: int = 0
     found: dict[str, int] = field(default_factory=dict)  # by request
     _dense: bool = False
@@ -67,7 +67,7 @@ class Contradictions:
         self.total += len(flags)
         if any(flags):
             self.found[name] = sum(flags)
-            self._dense |= sum(flags) >= max(3, 0.1 * len(flags))
+            self._dense |= sum(flags) >= (max(8, 0.25 * len(flags)) if self.routed else max(3, 0.1 * len(flags)))
 
     @property
     def count(self) -> int:
@@ -75,7 +75,8 @@ class Contradictions:
 
     @property
     def conclusive(self) -> bool:
-        return self._dense or self.count >= (1 if self.exact else max(3, 0.01 * self.total))
+        least = max(8, 0.05 * self.total) if self.routed else max(3, 0.01 * self.total)
+        return self._dense or self.count >= (1 if self.exact else least)
 
     @property
     def requests(self) -> list[str]:
@@ -85,19 +86,20 @@ class Contradictions:
 class Evidence:
     """All that the replays of some requests show. One replay is in memory at a time."""
 
-    def __init__(self, pair: Pair, block_size: int, steps: int = 0) -> None:
-        """`steps` is the total of the requests to come. Without it, no other taps or contexts are tried."""
+    def __init__(self, pair: Pair, block_size: int, tokens: int = 0) -> None:
+        """`tokens` is the total of the answers to come. Without it, no other taps or contexts are tried."""
         assert pair.drafter
         self.pair, self.block_size, self.taps = pair, block_size, pair.drafter.spec.taps
         self.rescored = Trial()  # from live to replayed
-        self.steps, self.tokens = (Contradictions(pair.dtype == torch.float32) for _ in range(2))
+        exact, routed = pair.dtype == torch.float32, bool(pair.target.spec.experts)
+        self.steps, self.tokens = (Contradictions(exact, routed) for _ in range(2))
         self.widest: tuple[float, str, int] = (0.0, "", 0)  # the text's largest margin, its request and its position
         self.nonfinite: set[str] = set()  # of "target" and "drafter"
-        others = _neighbours(self.taps, len(pair.target.layers)) if steps else []
+        others = _neighbours(self.taps, len(pair.target.layers)) if tokens else []
         self.neighbours = {taps: Trial() for taps in others}  # from the configured taps to these
         self.as_if = {taps: Trial() for taps in others}  # from live to these
         self.windowed = Trial()
-        self._stride = math.ceil(steps / TRIAL_STEPS)
+        self._stride = math.ceil(tokens / TRIAL_ANCHORS)
 
     @property
     def diverges(self) -> bool:
@@ -114,25 +116,22 @@ class Evidence:
             margins, beyond = replay.text_margins()
             self.tokens.add(case.id, beyond)
             self.widest = max([self.widest, *((margin, case.id, at) for at, margin in enumerate(margins))])
-        steps = range(len(case.emitted))
-        drafted = replay.draft(self.taps, steps)
+        # Every position of the text can be an anchor, which gives a short run several times the evidence.
+        sample = range(len(case.prompt), len(case.prompt) + len(case.answer) - 1, self._stride) if self._stride else ()
+        drafted = replay.draft(self.taps, sorted({*replay.live, *sample}))
         if not drafted.finite:
             self.nonfinite.add("drafter")
             return
         self.steps.add(case.id, drafted.contradicted)
-        self.rescored.add(replay, steps, case.emitted, drafted.counts)
-        if self._stride:
-            self._try_others(replay, steps[:: self._stride], drafted.counts)
-
-    def _try_others(self, replay: Replay, steps: Sequence[int], counts: list[int]) -> None:
+        self.rescored.add(case, replay.live, drafted.counts)
         for taps, trial in self.neighbours.items():
             # Taps that are clearly worse can only matter as what a faulty engine uses.
             if trial.z > -SIGNIFICANT or self.steps.found:
-                other = replay.draft(taps, steps).counts
-                trial.add(replay, steps, counts, other)
-                self.as_if[taps].add(replay, steps, replay.case.emitted, other)
-        late = [step for step in steps if replay.anchors[step] >= 2 * WINDOW]
-        self.windowed.add(replay, late, counts, replay.draft(self.taps, late, WINDOW).counts)
+                other = replay.draft(taps, sample).counts
+                trial.add(case, drafted.counts, other)
+                self.as_if[taps].add(case, replay.live, other)
+        late = [anchor for anchor in sample if anchor >= 2 * WINDOW]
+        self.windowed.add(case, drafted.counts, replay.draft(self.taps, late, WINDOW).counts)
 
 
 def _neighbours(taps: Taps, layers: int) -> list[Taps]:

@@ -76,12 +76,12 @@ def examine(
     if not broken and not any(case.emitted for case in cases):
         raise OptionError("no answer is longer than one token, so nothing was drafted; raise max_tokens")
 
-    evidence = Evidence(pair, engine.block_size, sum(len(case.emitted) for case in cases))
+    evidence = Evidence(pair, engine.block_size, sum(len(case.answer) for case in cases))
     with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
         for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
             evidence.add(case, _is_argmax(params))
         findings = [finite_finding(broken, evidence)]
-        if findings[0].cause is None:
+        if findings[0].cause != "checkpoint":
             findings += engine_findings(evidence, run_probes(engine, cases, params.max_tokens))
             findings.append(taps_finding(evidence))
     if Diagnosis(findings).passed:

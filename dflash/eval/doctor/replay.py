@@ -4,24 +4,27 @@ Each live step is drafted again at its own anchor. So steps compare one by one, 
 not move the steps after it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.views import run_drafter, run_target
+from dflash.ops.linear import total
 from dflash.sampling.sampler import HEAD_ROWS
 
 Taps = tuple[int, ...]
+Counts = dict[int, int]  # for the position of an anchor, the tokens that a step from it emits
 
 # The logit margin that rounding can overturn, as a share of the row's largest logit.
-ROUNDING = {torch.float32: 2**-10, torch.float16: 2**-7, torch.bfloat16: 2**-4}
+ROUNDING = {torch.float32: 2**-10, torch.float16: 2**-7, torch.bfloat16: 2**-5}
 _STRETCH = 128  # the anchors of one draft pass lie within this many positions, which bounds its memory
 
 
@@ -36,10 +39,17 @@ class Case:
 
 
 class Drafted(NamedTuple):
-    """For each step."""
+    counts: Counts
+    contradicted: list[bool]  # for each live step: whether its count differs by more than rounding explains
+    finite: bool
 
-    counts: list[int]  # the tokens that it emits without a cache
-    contradicted: list[bool]  # whether the live count differs by a margin that rounding does not explain
+
+class _Guess(NamedTuple):
+    """Whether drafts equal the text; and whether they would, or would not, under any rounding."""
+
+    right: Tensor
+    surely_right: Tensor
+    surely_wrong: Tensor
     finite: bool
 
 
@@ -49,7 +59,7 @@ class Replay:
         self.pair, self.block_size, self.case = pair, block_size, case
         self.tokens = torch.tensor([case.prompt + case.answer], device=pair.device)
         self.hidden, self._outputs = _layer_outputs(pair.target, self.tokens, layers)
-        self.anchors = list(accumulate(case.emitted, initial=len(case.prompt)))[:-1]
+        self.live = dict(zip(accumulate(case.emitted, initial=len(case.prompt)), case.emitted, strict=False))
 
     def text_margins(self) -> tuple[list[float], list[bool]]:
         """How far each answer token's logit is below the best, and whether that is more than rounding."""
@@ -57,31 +67,30 @@ class Replay:
         start = len(self.case.prompt)
         rows, labels = self.hidden[start - 1 : -1].split(HEAD_ROWS), self.tokens[0, start:].split(HEAD_ROWS)
         for hidden, label in zip(rows, labels, strict=True) if self.case.answer else ():
-            lead, slack = self._lead(self.pair.target.logits(hidden), label)
-            margins += (-lead).clamp(min=0).tolist()
-            beyond += (-lead > slack).tolist()
+            logits = self.pair.target.logits(hidden)
+            margin = logits.amax(-1) - logits.gather(1, label[:, None])[:, 0]
+            margins += margin.tolist()
+            beyond += (margin > _slack(logits, self.pair.dtype)).tolist()
         return margins, beyond
 
-    def draft(self, taps: Taps, steps: Sequence[int], window: int | None = None) -> Drafted:
-        """With a `window`, the drafter gets only about that much context, as if the text began there."""
+    def draft(self, taps: Taps, anchors: Iterable[int], window: int | None = None) -> Drafted:
+        """`anchors` ascend. With a `window`, the drafter gets about that much context, as if the text began there."""
         assert self.pair.drafter
         features = torch.cat([self._outputs[tap] for tap in taps], dim=-1)
-        counts, contradicted, finite = [], [], True
-        for _, group in groupby(steps, lambda step: self.anchors[step] // _STRETCH):
+        counts, contradicted, finite = Counts(), [], True
+        for _, group in groupby(anchors, lambda anchor: anchor // _STRETCH):
             part = list(group)
-            at = [self.anchors[step] for step in part]
-            seen = slice(max(0, at[0] - window) if window else 0, at[-1] + 1)
-            anchors = torch.tensor(at, device=self.pair.device)
-            arguments = self.tokens[:, seen], features[seen], anchors[None] - seen.start, self.block_size
-            hidden = run_drafter(self.pair.drafter, self.pair.target, *arguments)[0]
-            scored = self._score(hidden, anchors, anchors.new_tensor([self.case.emitted[step] for step in part]))
-            counts += scored.counts
+            seen = slice(max(0, part[0] - window) if window else 0, part[-1] + 1)
+            at, live = self.tokens.new_tensor([part, [self.live.get(anchor, 0) for anchor in part]])
+            arguments = self.tokens[:, seen], features[seen], at[None] - seen.start, self.block_size
+            scored = self._score(run_drafter(self.pair.drafter, self.pair.target, *arguments)[0], at, live)
+            counts |= scored.counts
             contradicted += scored.contradicted
             finite &= scored.finite
         return Drafted(counts, contradicted, finite)
 
     def _score(self, hidden: Tensor, anchors: Tensor, live: Tensor) -> Drafted:
-        """A live count says that the drafts before it were right and the one at it was wrong."""
+        """A live count says that the drafts before it were right and the one at it was wrong. 0 says nothing."""
         assert self.pair.drafter
         text, finite = self.tokens[0], bool(hidden.isfinite().all())
         counts, contradicted = torch.ones_like(live), torch.zeros_like(live, dtype=torch.bool)
@@ -90,17 +99,47 @@ class Replay:
             blocks = ((counts.maximum(live) >= row) & (anchors + row < len(text) - 1)).nonzero()[:, 0]
             if not len(blocks):
                 break
-            logits, label = self.pair.drafter.logits(self.pair.target, hidden[blocks, row]), text[anchors[blocks] + row]
-            lead, slack = self._lead(logits, label)
-            contradicted[blocks] |= ((live[blocks] > row) & (-lead > slack)) | ((live[blocks] == row) & (lead > slack))
-            counts[blocks] += (counts[blocks] == row) & (logits.argmax(-1) == label)
-            finite &= bool(lead.isfinite().all())
-        return Drafted(counts.tolist(), contradicted.tolist(), finite)
+            at = anchors[blocks] + row
+            guess = self._guess(hidden[blocks, row], text[at - 1], text[at])
+            contradicted[blocks] |= guess.surely_wrong.where(
+                live[blocks] > row, guess.surely_right & (live[blocks] == row)
+            )
+            counts[blocks] += (counts[blocks] == row) & guess.right
+            finite &= guess.finite
+        return Drafted(
+            dict(zip(anchors.tolist(), counts.tolist(), strict=True)), contradicted[live > 0].tolist(), finite
+        )
 
-    def _lead(self, logits: Tensor, label: Tensor) -> tuple[Tensor, Tensor]:
-        """How far `label` is ahead of every other token, and how much of that rounding could account for."""
-        rival = logits.scatter(1, label[:, None], -torch.inf).amax(-1)
-        return logits.gather(1, label[:, None])[:, 0] - rival, logits.abs().amax(-1) * ROUNDING[self.pair.dtype]
+    def _guess(self, hidden: Tensor, before: Tensor, label: Tensor) -> _Guess:
+        """One row of many blocks, given that the drafts up to the token `before` were accepted."""
+        drafter = self.pair.drafter
+        assert drafter
+        scores = logits = drafter.logits(self.pair.target, hidden)
+        ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
+        slack, is_label = _slack(logits, self.pair.dtype), ids == label[:, None]
+        kept = surely_kept = maybe_kept = torch.ones_like(is_label)
+        if selector := drafter.candidate_selector:
+            # It chooses among the best few, and rounding can move a token across that edge too.
+            query = selector.predecessor_codebook[before].float() * total(selector.hidden_projection(hidden))
+            scores = logits + query @ selector.successor_codebook[ids].float().T
+            best = F.pad(logits, (0, 1), value=-torch.inf).topk(drafter.spec.branches + 1).values
+            last_in, first_out = best[:, -2:-1], best[:, -1:]
+            kept, maybe_kept = logits >= last_in, logits >= last_in - slack[:, None]
+            surely_kept = logits > first_out + slack[:, None]
+
+        def top(among: Tensor) -> Tensor:
+            return scores.where(among, -torch.inf).amax(-1)
+
+        return _Guess(
+            right=ids[scores.where(kept, -torch.inf).argmax(-1)] == label,
+            surely_right=top(surely_kept & is_label) > top(maybe_kept & ~is_label) + slack,
+            surely_wrong=top(maybe_kept & is_label) + slack < top(surely_kept & ~is_label),
+            finite=bool(slack.isfinite().all()),
+        )
+
+
+def _slack(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    return logits.abs().amax(-1) * ROUNDING[dtype]
 
 
 def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:

@@ -10,6 +10,7 @@ import jinja2
 from dflash.eval.report import plots
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.summary import summarize
+from dflash.eval.text import describe_speculation
 
 OPEN_ANSWERS = 10
 GROUP = 100  # answers behind one fold: a browser lays out only what is unfolded
@@ -36,6 +37,7 @@ def render_report(run: Run) -> str:
         run=run,
         summary=summary,
         settings=dict(_flatten(run.settings)),
+        speculation=describe_speculation(run, summary),
         plots=plots,
         reach=plots.reach_chart(summary.reach) if summary.reach else None,
         histogram=plots.request_histogram(lengths) if lengths else None,
