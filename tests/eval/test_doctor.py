@@ -86,16 +86,17 @@ def test_stops_sampling_later_turns_and_a_smaller_block_replay_exactly(doctor):
     [
         (faults.send_padding_to_slot_zero, ["padding"], "padding disturbs real requests"),
         (faults.keep_the_last_context, ["slot reuse"], "keeps state from its last request"),
-        (faults.shift_the_taps, ["alone", "slot reuse", "padding", "prefix"], "as if its taps were [0, 1]"),
+        (faults.shift_the_taps, ["alone", "slot reuse", "padding"], "as if its taps were [0, 1]"),
     ],
 )
 def test_planted_faults_are_the_engines(doctor, monkeypatch, plant, probes, advice, device, dtype):
     plant(monkeypatch)
     diagnosis = doctor(device=device, dtype=dtype)
-    # A stale length reaches storage that nothing has written, which may hold NaN.
-    assert {"finite": "engine"} | found(diagnosis) == dict.fromkeys(["finite", "rescoring", *probes], "engine")
+    # A stale length reaches storage that nothing has written, which may hold NaN. The prefix probe reuses a slot.
+    maybe = dict.fromkeys(["finite", "prefix"] if "slot reuse" in probes else ["finite"], "engine")
+    assert maybe | found(diagnosis) == maybe | dict.fromkeys(["rescoring", *probes], "engine")
     assert not diagnosis.passed
-    assert advice in str(diagnosis)
+    assert [advice in finding.advice for finding in diagnosis.findings if finding.advice] == [True]
 
 
 def with_drafter(**keys):

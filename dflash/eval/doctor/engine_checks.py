@@ -62,10 +62,13 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
     yield _text([main, *probes.values()])
     requests = f"; requests {listed(main.steps.requests)}" * bool(main.steps.found)
-    yield _compared("rescoring", _figures(main) + requests, main, _wrong_layers(main))
+    layers = _wrong_layers(main)
+    yield _compared("rescoring", _figures(main) + requests, main, layers)
+    # A short probe can miss a fault that touches every request, so a hazard is blamed only if it alone fails.
+    failed = {name for name, probe in probes.items() if probe.diverges}
+    failed -= {"prefix"} if "slot reuse" in failed else set()  # that probe reuses a slot too
     for name, probe in probes.items():
-        explained = probes["alone"].diverges or (name == "prefix" and probes["slot reuse"].diverges)
-        suspect = "" if explained else _SUSPECTS.get(name, "")
+        suspect = _SUSPECTS.get(name, "") if failed == {name} and not layers else ""
         yield _compared(name, f"{_PROBES[name]}: {_figures(probe)}", probe, suspect)
 
 
