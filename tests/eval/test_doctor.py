@@ -92,8 +92,9 @@ def test_stops_sampling_later_turns_and_a_smaller_block_replay_exactly(doctor):
 def test_planted_faults_are_the_engines(doctor, monkeypatch, plant, probes, advice, device, dtype):
     plant(monkeypatch)
     diagnosis = doctor(device=device, dtype=dtype)
-    # A stale length reaches storage that nothing has written, which may hold NaN.
-    assert {"finite": "engine"} | found(diagnosis) == dict.fromkeys(["finite", "rescoring", *probes], "engine")
+    # A stale length reaches storage that nothing has written, which may hold NaN. The prefix probe reuses a slot.
+    maybe = dict.fromkeys(["finite", "prefix"] if "slot reuse" in probes else ["finite"], "engine")
+    assert maybe | found(diagnosis) == maybe | dict.fromkeys(["rescoring", *probes], "engine")
     assert not diagnosis.passed
     assert [advice in finding.advice for finding in diagnosis.findings if finding.advice] == [True]
 
@@ -109,10 +110,9 @@ KINDS = {
     "windows": with_drafter(**MIXED),
     "recurrent": lambda pair, folder: families.write_pair(folder, "qwen3_5"),
 }
-NO_VIEW = dict.fromkeys(["windows", "recurrent"], pytest.mark.xfail(reason="models.views lacks it", strict=True))
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=NO_VIEW.get(kind, ())) for kind in KINDS])
+@pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_pair_replays_exactly(pair, tmp_path, kind):
     engine = KINDS[kind](pair, tmp_path).engine(speculation="chain")
     tally = Evidence(engine.pair, engine.block_size)

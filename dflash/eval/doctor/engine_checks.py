@@ -17,10 +17,12 @@ _PROBES = {
     "alone": "one request in a fresh slot",
     "slot reuse": "one request in a slot that another has left",
     "padding": "three requests padded to four rows",
+    "prefix": "one request that starts from a cached prefix",
 }
 _SUSPECTS = {
     "slot reuse": "A slot keeps state from its last request. Until that is fixed, open an Engine for each batch.",
     "padding": "Batching or padding disturbs real requests. Until that is fixed, use --max-batch 1.",
+    "prefix": "A cached prefix is not what prefill gives. Until that is fixed, use --no-prefix-caching.",
 }
 
 
@@ -44,7 +46,17 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
     with Engine.from_options(options, engine.pair) as fresh:
         probes = {"alone": probe(fresh, chosen[1:2]), "slot reuse": probe(fresh, chosen[:1])}
     with Engine.from_options(options, engine.pair) as fresh:
-        return probes | {"padding": probe(fresh, chosen)}
+        probes["padding"] = probe(fresh, chosen)
+    # The first request's text just fills a page, and is the second one's prompt.
+    opening = replace(params, max_tokens=max(1, cache.page_sizes[0] + 2 - len(chosen[0].prompt)))
+    longest = len(chosen[0].prompt) + opening.max_tokens + params.max_tokens
+    if engine.options.kv_cache.prefix_caching is not False and longest <= engine.max_seq_len:
+        options = replace(options, max_seq_len=longest, kv_cache=replace(cache, prefix_caching=True))
+        with Engine.from_options(options, engine.pair) as fresh:
+            (first,) = fresh.generate([chosen[0].prompt], opening)
+            evidence = probe(fresh, [replace(chosen[0], prompt=first.prompt_token_ids + first.token_ids)])
+            probes |= {"prefix": evidence} if fresh.stats().prefix_hit_tokens else {}
+    return probes
 
 
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
@@ -53,9 +65,10 @@ def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Fin
     layers = _wrong_layers(main)
     yield _compared("rescoring", _figures(main) + requests, main, layers)
     # A short probe can miss a fault that touches every request, so a hazard is blamed only if it alone fails.
-    singled_out = sum(probe.diverges for probe in probes.values()) == 1 and not layers
+    failed = {name for name, probe in probes.items() if probe.diverges}
+    failed -= {"prefix"} if "slot reuse" in failed else set()  # that probe reuses a slot too
     for name, probe in probes.items():
-        suspect = _SUSPECTS.get(name, "") if singled_out else ""
+        suspect = _SUSPECTS.get(name, "") if failed == {name} and not layers else ""
         yield _compared(name, f"{_PROBES[name]}: {_figures(probe)}", probe, suspect)
 
 

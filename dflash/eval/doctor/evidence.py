@@ -58,6 +58,7 @@ class Contradictions:
     """Steps or tokens that the replay rules out by more than rounding."""
 
     exact: bool  # in float32 one is proof; in 16 bits, rounding has rare outliers
+    routed: bool = False  # rounding can send a row to another expert, so outliers are wide and less rare
     total: int = 0
     found: dict[str, int] = field(default_factory=dict)  # by request
     _dense: bool = False
@@ -66,7 +67,7 @@ class Contradictions:
         self.total += len(flags)
         if any(flags):
             self.found[name] = sum(flags)
-            self._dense |= sum(flags) >= max(3, 0.1 * len(flags))
+            self._dense |= sum(flags) >= (max(8, 0.25 * len(flags)) if self.routed else max(3, 0.1 * len(flags)))
 
     @property
     def count(self) -> int:
@@ -74,7 +75,8 @@ class Contradictions:
 
     @property
     def conclusive(self) -> bool:
-        return self._dense or self.count >= (1 if self.exact else max(3, 0.01 * self.total))
+        least = max(8, 0.05 * self.total) if self.routed else max(3, 0.01 * self.total)
+        return self._dense or self.count >= (1 if self.exact else least)
 
     @property
     def requests(self) -> list[str]:
@@ -89,7 +91,8 @@ class Evidence:
         assert pair.drafter
         self.pair, self.block_size, self.taps = pair, block_size, pair.drafter.spec.taps
         self.rescored = Trial()  # from live to replayed
-        self.steps, self.tokens = (Contradictions(pair.dtype == torch.float32) for _ in range(2))
+        exact, routed = pair.dtype == torch.float32, bool(pair.target.spec.experts)
+        self.steps, self.tokens = (Contradictions(exact, routed) for _ in range(2))
         self.widest: tuple[float, str, int] = (0.0, "", 0)  # the text's largest margin, its request and its position
         self.nonfinite: set[str] = set()  # of "target" and "drafter"
         others = _neighbours(self.taps, len(pair.target.layers)) if tokens else []
