@@ -12,6 +12,7 @@ from torch import Tensor
 from dflash.ops.experts import ExpertWeights, Routing
 from dflash.ops.kernels.launch import blocks, chained, follow, padded
 from dflash.ops.kernels.norm import load_total
+from dflash.ops.kernels.sample import LOWEST
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -26,16 +27,16 @@ def _route(
     follow(PDL)
     x = tl.where(e < EXPERTS, load_total(at + e, split_stride, e < EXPERTS, SPLITS), float("-inf"))
     gate = load_total(at + EXPERTS + 0 * choice, split_stride, choice < TOP + SHARED, SPLITS) if SHARED else 0.0
-    chances = tl.exp(x - tl.max(x))
-    whole = tl.sum(chances)
-    left = tl.where(e < EXPERTS, tl.where(chances >= 0, chances, 0.0), -1.0)
-    chosen, share = tl.full((BT,), EXPERTS, tl.int32), tl.zeros((BT,), tl.float32)
+    top = tl.max(x)
+    # NaN is replaced before the exponential: after it, the GPU's compiler lets it pass a comparison with zero.
+    left = tl.where(e < EXPERTS, tl.where(x > LOWEST, x, LOWEST), float("-inf"))
+    chosen, score = tl.full((BT,), EXPERTS, tl.int32), tl.full((BT,), float("-inf"), tl.float32)
     for turn in tl.static_range(TOP):
         best = tl.max(left)
-        expert = tl.min(tl.where(left == best, e, BE))
-        chosen, share = tl.where(choice == turn, expert, chosen), tl.where(choice == turn, best, share)
-        left = tl.where(e == expert, -1.0, left)
-    share /= whole
+        expert = tl.min(tl.where(left == best, e, EXPERTS - 1))
+        chosen, score = tl.where(choice == turn, expert, chosen), tl.where(choice == turn, best, score)
+        left = tl.where(e == expert, float("-inf"), left)
+    share = tl.exp(score - top) / tl.sum(tl.exp(x - top))
     if NORMALISE:
         share /= tl.sum(share)
     if SHARED:
