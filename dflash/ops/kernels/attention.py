@@ -17,7 +17,6 @@ from dflash.ops.dispatch import SAME_BITS
 from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
 
 MAX_SPLITS = 16
-PARTS, MERGE_WARPS, WAVES = torch.float32, 2, 2
 FIXED_SPLITS = 8  # for the same bits in any batch
 
 
@@ -101,7 +100,7 @@ def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.cons
     place = head * SPLITS + tl.arange(0, SPLITS)
     d = tl.arange(0, BD)
     logs = tl.load(lse + place)
-    part = tl.load(parts + place[:, None] * DIM + d[None, :], d[None, :] < DIM, other=0.0)
+    part = tl.load(parts + place[:, None] * DIM + d[None, :], d[None, :] < DIM, other=0.0).to(tl.float32)
     part = tl.where((logs == float("-inf"))[:, None], 0.0, part)
     weights = tl.exp2(logs - tl.max(logs))
     tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
@@ -116,12 +115,12 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
     tile = 16 if rows.uniform and lanes <= 16 and not SAME_BITS.get() else 32 if wide else 64
     tiles = blocks(lanes, tile)
-    room = WAVES * processors(q.device) // (requests * tiles * kv_heads)
+    room = 2 * processors(q.device) // (requests * tiles * kv_heads)
     splits = min(MAX_SPLITS, padded(room + 1) // 2) if rows.uniform and room else 1
     splits = FIXED_SPLITS if SAME_BITS.get() else splits
 
     out = q.new_empty(count, heads * dim)
-    parts = q.new_empty(count, heads, splits, dim, dtype=PARTS) if splits > 1 else out
+    parts = q.new_empty(count, heads, splits, dim) if splits > 1 else out
     lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 else None
     shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim)), **chained(q.device)}
     _attend[requests * tiles, kv_heads, splits](
@@ -131,5 +130,5 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
         WINDOW=mask.window or 0, BM=tile, **_key_tiles(wide), **shared,
     )  # fmt: skip
     if splits > 1:
-        _merge[(count * heads,)](parts, lse, out, num_warps=MERGE_WARPS, **shared)
+        _merge[(count * heads,)](parts, lse, out, num_warps=1, **shared)
     return out

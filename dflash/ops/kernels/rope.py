@@ -2,11 +2,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dflash.ops.dispatch import SAME_BITS
 from dflash.ops.kernels.launch import blocks, chained, follow, padded
 from dflash.ops.kernels.norm import load_total
 from dflash.ops.rope import HeadSpec, Rotation
-
-WARPS = 2
 
 
 @triton.jit
@@ -89,12 +88,13 @@ def _rope_and_cache(
 def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
     splits, rows, _ = qkv.shape
     group, rotation = spec.q_heads // spec.kv_heads, spec.rotation
+    warps = 4 if rows <= 64 or SAME_BITS.get() else 1  # few rows wait on latency, and many on the sums across warps
     q = cache.new_empty(rows, spec.q_heads, spec.head_dim)
     _rope_and_cache[rows, spec.kv_heads](
         qkv, spec.q_norm, spec.k_norm, *_cos_sin(rotation), addresses, q if group else None,
         cache[0], cache[1], qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset,
         GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAIRS=len(rotation.frequencies), GATED=spec.gated,
-        SPLITS=splits, LANES=padded(group + 2), HALF=padded(spec.head_dim // 2), num_warps=WARPS, **chained(qkv.device),
+        SPLITS=splits, LANES=padded(group + 2), HALF=padded(spec.head_dim // 2), num_warps=warps, **chained(qkv.device),
     )  # fmt: skip
     return q
 
