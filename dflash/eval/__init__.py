@@ -12,7 +12,9 @@ from dflash.eval.run_file import RunFileError, load_run, save_run
 from dflash.eval.summary import Summary, summarize
 
 if TYPE_CHECKING:
+    from dflash.eval.doctor import diagnose
     from dflash.eval.measure import evaluate
+    from dflash.eval.report import render_report
 
 __all__ = [
     "Comparison",
@@ -24,15 +26,17 @@ __all__ = [
     "Verdict",
     "check",
     "compare",
+    "diagnose",
     "evaluate",
     "load_run",
     "render_junit",
     "render_markdown",
+    "render_report",
     "save_run",
     "summarize",
 ]
 
-_LAZY = {"evaluate": "dflash.eval.measure"}
+_LAZY = {"diagnose": "dflash.eval.doctor", "evaluate": "dflash.eval.measure", "render_report": "dflash.eval.report"}
 
 
 def __getattr__(name: str) -> Any:
