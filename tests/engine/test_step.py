@@ -18,6 +18,7 @@ from tests.support.tiny import random_prompts
 PROMPTS = random_prompts([9, 17, 5, 40, 3, 21, 12, 30], seed=5)
 GREEDY = SamplingParams(max_tokens=40)
 MIXED = [replace(GREEDY, temperature=n % 2 * 1.5, top_k=n % 4, top_p=0.9, seed=n) for n in range(8)]
+LONG = [replace(params, max_tokens=100) for params in MIXED]
 
 
 @pytest.mark.parametrize("needs", [Needs(), Needs(True, True, True)])
@@ -44,7 +45,7 @@ def breathe(engine):
     live, numbers, done = [], {}, {}
     for count in (1, 5, 2, 8, 3, 0):
         while len(live) < count:
-            live.append(engine.add(PROMPTS[len(numbers) % 8], MIXED[len(numbers) % 8]))
+            live.append(engine.add(PROMPTS[len(numbers) % 8], LONG[len(numbers) % 8]))
             numbers[live[-1]] = len(numbers) % 8
         while len(live) > count:
             engine.abort(live.pop(len(live) // 2))
@@ -56,7 +57,7 @@ def breathe(engine):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_batch_that_grows_and_shrinks(pair, device):
-    alone = solo(pair, PROMPTS, MIXED)
+    alone = solo(pair, PROMPTS, LONG)
     for number, (tokens, emitted) in breathe(pair.engine(device=device)):
         assert emitted
         assert (tokens, emitted) == (alone[number][0][: len(tokens)], alone[number][1][: len(emitted)])

@@ -4,11 +4,12 @@ import json
 import sys
 from pathlib import Path
 
-import datasets
 import pytest
 
 from dflash import PromptError
 from dflash.prompts import PromptRecord, load_prompts
+
+datasets = pytest.importorskip("datasets")
 
 
 @pytest.fixture(autouse=True)
