@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dflash.config import KvCacheConfig
-from dflash.errors import CheckpointError, DFlashError, OptionError, PromptError
+from dflash.errors import CheckpointError, DFlashError, OptionError, PromptError, RankError
 from dflash.request import Completion, Piece, SamplingParams, TokenLogprobs
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ __all__ = [
     "OptionError",
     "Piece",
     "PromptError",
+    "RankError",
     "SamplingParams",
     "TokenLogprobs",
 ]

@@ -12,6 +12,7 @@ from dflash.errors import OptionError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_BATCH = 4096
+MAX_RANKS = 1024
 MAX_BLOCK_SIZE = 64  # a row's ancestors are the bits of one 64-bit word
 
 
@@ -25,6 +26,7 @@ class KvCacheConfig:
     pool_ratio: Sequence[float] | None = None
     avg_seq_len: int | None = None
     prefix_caching: bool | None = None
+    interleave: int | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.pool_ratio, Set):
@@ -35,18 +37,21 @@ class KvCacheConfig:
             page_size=checks.optional_integer("page_size", self.page_size, 1, 65536),
             kernel_page_size=checks.optional_integer("kernel_page_size", self.kernel_page_size, 1, 65536),
             avg_seq_len=checks.optional_integer("avg_seq_len", self.avg_seq_len, 1),
+            interleave=checks.optional_integer("interleave", self.interleave, 1, 65536),
             pool_ratio=None if self.pool_ratio is None else checks.items("pool_ratio", self.pool_ratio),
         )
         page, kernel_page = self.page_sizes
         if page % kernel_page:
             raise OptionError(f"kernel_page_size ({kernel_page}) must divide page_size ({page})")
+        if page % (self.interleave or 1):
+            raise OptionError(f"interleave ({self.interleave}) must divide page_size ({page})")
         if self.prefix_caching is not None:
             checks.flag("prefix_caching", self.prefix_caching)
 
     @property
     def page_sizes(self) -> tuple[int, int]:
         """The page size and the kernel page size, with their defaults."""
-        unit = self.kernel_page_size or 1
+        unit = math.lcm(self.kernel_page_size or 1, self.interleave or 1)
         page = self.page_size or unit * math.ceil(16 / unit)
         return page, self.kernel_page_size or page
 
@@ -85,6 +90,8 @@ class EngineOptions:
             speculation=checks.choice("speculation", self.speculation, ("auto", "chain", "tree")),
             tree_size=checks.optional_integer("tree_size", self.tree_size, 2, MAX_BLOCK_SIZE),
             max_prefill_tokens=checks.integer("max_prefill_tokens", self.max_prefill_tokens, 1),
+            tensor_parallel=checks.integer("tensor_parallel", self.tensor_parallel, 1, MAX_RANKS),
+            context_parallel=checks.integer("context_parallel", self.context_parallel, 1, MAX_RANKS),
         )
         if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", self.device):
             raise OptionError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}")
@@ -94,9 +101,15 @@ class EngineOptions:
             raise OptionError("tree_size needs speculation='tree' or 'auto', not 'chain'")
         if checks.flag("deterministic", self.deterministic) and (self.speculation == "tree" or self.tree_size):
             raise OptionError("deterministic=True cannot be promised with trees; use speculation='chain'")
-        for name in ("tensor_parallel", "context_parallel"):
-            if checks.integer(name, getattr(self, name), 1) > 1:
-                raise OptionError(f"{name} above 1 is not supported")
+        if self.deterministic and self.ranks > 1:
+            raise OptionError("deterministic=True cannot be promised with tensor_parallel or context_parallel")
+        if self.context_parallel > 1 and (self.speculation == "tree" or self.tree_size):
+            raise OptionError("context_parallel cannot verify trees; use speculation='auto' or 'chain'")
+
+    @property
+    def ranks(self) -> int:
+        """The processes that run one engine together."""
+        return self.tensor_parallel * self.context_parallel
 
 
 def _location(name: str, value: Any) -> str:

@@ -15,3 +15,7 @@ class PromptError(DFlashError, ValueError):
 
 class CheckpointError(DFlashError):
     """A target or a drafter is missing, damaged, unsupported, or does not fit the other."""
+
+
+class RankError(DFlashError):
+    """Under `torchrun`: the ranks' calls disagree, or another rank has failed, ended or stopped answering."""

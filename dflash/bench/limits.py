@@ -66,10 +66,13 @@ def expert_weights(pair: Pair, touched: float) -> list[Tensor]:
     return [stack.flatten(0, 1)[: round(touched * stack.shape[1])] for stack in stacks]
 
 
-def cache_bytes(pair: Pair, context: int) -> int:
-    """What a step reads of one request: the K/V that its layers see, and its recurrent state."""
+def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
+    """What a step reads of one request: the K/V that its layers see, and its recurrent state.
+
+    `ranks` share the target's K/V.
+    """
     target, itemsize = pair.target.spec, pair.dtype.itemsize
-    entries = target.attention_layers * context * target.kv_heads * target.head_dim
+    entries = target.attention_layers * context * target.kv_heads * target.head_dim // ranks
     if pair.drafter:
         spec = pair.drafter.spec
         seen = sum(min(context, mask.window or context) for mask in spec.masks)

@@ -19,6 +19,7 @@ from dflash.engine.engine import Engine
 from dflash.errors import CheckpointError, OptionError
 from dflash.models.layers import Mixture
 from dflash.models.pair import Pair, PairSpec, placement
+from dflash.parallel.mesh import mesh_for
 from dflash.request import SamplingParams
 
 _SETTLING_STEPS = 4
@@ -67,8 +68,9 @@ def time_steps(
             f"and the target has {spec.target.max_positions}"
         )
     with torch.cuda.device(device if device.type == "cuda" else -1):
+        mesh = mesh_for(options.tensor_parallel, options.context_parallel, device)
         bandwidth = read_bandwidth(device)
-        pair = spec.build(dtype, device)
+        pair = mesh.hosts.together("the models", partial(spec.build, dtype, device, mesh.tensor))
         for context in contexts:
             for batch in batches:
                 yield _time(pair, options, batch, context, steps, params or SamplingParams(), bandwidth)
@@ -97,7 +99,7 @@ def _time(
         overhead = _peak_gpu_bytes() - caches - _weight_bytes(pair) if on_gpu else None
     touched = _experts_touched(pair, sized, prompts, params, steps)
     weights = step_weights(pair) + expert_weights(pair, touched)
-    floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(pair, context)
+    floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(pair, context, options.context_parallel)
     recurrent = None
     if delta := spec.delta:
         layers = spec.recurrent_layers

@@ -74,10 +74,9 @@ class PagedCache:
     def __init__(self, pool: PoolPlan, plan: CachePlan, slots: int, dtype: torch.dtype, device: torch.device) -> None:
         shape = pool.shape
         assert shape is not None
-        self.layout = PageLayout(plan.page_size, plan.kernel_page_size)
-        self.pool = torch.empty(
-            shape.layers, 2, pool.pages * plan.page_size, shape.kv_heads, shape.head_dim, dtype=dtype, device=device
-        )
+        self.layout = PageLayout(plan.page_size // shape.ranks, plan.kernel_page_size)
+        tokens = pool.pages * self.layout.page_size
+        self.pool = torch.empty(shape.layers, 2, tokens, shape.kv_heads, shape.head_dim, dtype=dtype, device=device)
         self.table = torch.full(
             (slots, plan.request_pages * self.layout.parts), SCRATCH_PAGE, dtype=torch.int32, device=device
         )
@@ -96,7 +95,7 @@ class PagedCache:
         rows = Rows(batch.slots, batch.starts, self.lengths, self.table, self.layout, batch.most, batch.uniform)
         positions, addresses = self.lengths.new_empty(batch.total), self.lengths.new_empty(batch.total)
         map_addresses(addresses, positions, rows)
-        max_keys = min(batch.max_keys, self.table.shape[1] * self.layout.kernel_page_size)
+        max_keys = min(batch.max_keys, self.table.shape[1] * self.layout.kernel_page_size * self.layout.world)
         return PagedView(self.pool, rows, mask, max_keys, positions, addresses)
 
     def advance(self, slots: Tensor, counts: Tensor) -> None:

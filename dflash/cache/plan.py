@@ -20,6 +20,7 @@ class PoolShape:
     head_dim: int
     item_bytes: int
     window: int | None = None
+    ranks: int = 1  # that hold a share of the tokens each
 
     @property
     def token_bytes(self) -> int:
@@ -48,12 +49,13 @@ class PoolPlan:
 @dataclass(frozen=True)
 class CachePlan:
     pools: tuple[PoolPlan, ...]
-    page_size: int
+    page_size: int  # the positions that a page covers in any pool; one that ranks share stores only its part of them
     kernel_page_size: int
     max_seq_len: int
     rows: int  # the most that a step writes past a request's length
     block_size: int  # the most that it adds to that length
     prefix_caching: bool
+    interleave: int = 1
 
     @property
     def paged(self) -> list[PoolPlan]:
@@ -105,11 +107,11 @@ def plan_cache(
         raise OptionError(f"max_seq_len is {longest}, but the target has only {position_limit} positions")
     if config.avg_seq_len is not None and config.avg_seq_len > longest:
         raise OptionError(f"avg_seq_len ({config.avg_seq_len}) is above max_seq_len ({longest})")
-    pools = [PoolPlan(shape, 0, shape.token_bytes * config.page_sizes[0]) for shape in shapes]
+    span, kernel_page = config.page_sizes[0] * options.context_parallel, config.page_sizes[1]
+    pools = [PoolPlan(shape, 0, shape.token_bytes * span // shape.ranks) for shape in shapes]
     pools += [PoolPlan(None, 0, state_bytes)] * bool(state_bytes)
-    empty = CachePlan(
-        tuple(pools), *config.page_sizes, longest, rows, block_size or rows, config.prefix_caching is not False
-    )
+    caching, interleave = config.prefix_caching is not False, config.interleave or 1
+    empty = CachePlan(tuple(pools), span, kernel_page, longest, rows, block_size or rows, caching, interleave)
     shares = None if config.pool_ratio is None else _shares(config.pool_ratio, pools)
 
     def bytes_for(pages: list[int]) -> int:

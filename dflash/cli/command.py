@@ -9,7 +9,9 @@ import typer
 
 from dflash.cli.config_file import read_config
 from dflash.cli.flags import PATH, SWITCH, Flag
+from dflash.cli.ranks import OUTPUTS, run_on_ranks
 from dflash.errors import OptionError
+from dflash.parallel.environment import launched_ranks
 
 Given = dict[str, Any]
 """The arguments, and the flags that were set. A flag that was not set has no key, so the defaults stay in one place."""
@@ -24,10 +26,15 @@ class Command:
     run: Callable[[Given], int | None]
     flags: Sequence[Flag]
     arguments: dict[str, str] = field(default_factory=dict)  # name: help
+    on_ranks: bool = True  # under `torchrun`, see `run_on_ranks`; a command that looks after its own ranks says False
 
     def register(self, app: typer.Typer) -> None:
         def callback(**typed: Any) -> None:
-            raise typer.Exit(self.run(self._merge(typed)) or 0)
+            def run(writes: bool = True) -> int:
+                given = self._merge(typed)
+                return self.run({key: given[key] for key in given if writes or key not in OUTPUTS}) or 0
+
+            raise typer.Exit(run_on_ranks(run) if self.on_ranks and launched_ranks() > 1 else run())
 
         parameters = [
             _parameter(name, Annotated[str, typer.Argument(help=text)], inspect.Parameter.empty)

@@ -27,6 +27,7 @@ ENGINE_FLAGS = (
     Flag("kernel_page_size", INTEGER, "Tokens in an entry of the page table; it divides the page size."),
     Flag("pool_ratio", NUMBER, "Each pool's share of the bytes, such as 0.8,0.2.", many=True),
     Flag("avg_seq_len", INTEGER, "The typical length of a request, for sizing the pools."),
+    Flag("interleave", INTEGER, "With --context-parallel, the tokens in a row that one rank holds. Default: 1."),
     Flag("prefix_caching", SWITCH, "Reuse the K/V of a prefix that was seen before."),
 )
 

@@ -10,6 +10,7 @@ from dflash.engine.sizing import free_bytes, plan_for, spare_bytes
 from dflash.engine.state import Request
 from dflash.errors import OptionError
 from dflash.models.pair import Pair, check_placement
+from dflash.parallel.mesh import SINGLE, Mesh
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,18 @@ class Stats:
 
 
 class Core:
-    def __init__(self, pair: Pair, options: EngineOptions) -> None:
+    def __init__(self, pair: Pair, options: EngineOptions, mesh: Mesh = SINGLE, spare: int | None = None) -> None:
         self.pair = pair
         check_placement(options, pair.dtype, pair.device)
         draft = pair.drafter.spec if pair.drafter else None
-        self.plan = plan_for(pair.target.spec, draft, options, pair.dtype, spare_bytes(pair.device))
+        spare = spare_bytes(pair.device) if spare is None else spare
+        self.plan = plan_for(pair.target.spec, draft, options, pair.dtype, spare)
         if self.plan.bytes > (memory := free_bytes(pair.device)):
             raise OptionError(
                 f"the caches would take {self.plan.bytes:,} bytes, and {pair.device} has {memory:,}; "
                 "lower max_bytes or max_seq_len"
             )
-        self.runner = Runner(pair, self.plan, options)
+        self.runner = Runner(pair, self.plan, options, mesh)
         self.scheduler = Scheduler(self.plan, options.max_batch, options.max_prefill_tokens)
         self._in_flight: list[Launch] = []
         self._unfinished: dict[Request, None] = {}  # in the order of their arrival
@@ -86,6 +88,12 @@ class Core:
         if request.finish_reason is None:
             request.finish_reason = "abort"
             self._remove(request)
+
+    def warm_up(self, sampled: bool) -> None:
+        self.runner.warm_up(sampled)
+
+    def close(self) -> None:
+        """Releases what dropping the core would not."""
 
     def stats(self) -> Stats:
         scheduler, memory = self.scheduler, self.scheduler.memory

@@ -13,11 +13,13 @@ from dflash import checks
 from dflash.config import DEFAULT_TARGET, EngineOptions, KvCacheConfig
 from dflash.engine.core import Core, Stats
 from dflash.engine.intake import Params, Prompt, as_list, new_request, params_for_each, prompt_ids
+from dflash.engine.lockstep import open_in_lockstep
 from dflash.engine.sizing import plan_for
 from dflash.engine.state import Request
 from dflash.errors import DFlashError, OptionError, PromptError
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Conversation
+from dflash.parallel.mesh import mesh_for
 from dflash.request import Completion, Piece, SamplingParams
 
 
@@ -145,7 +147,7 @@ class Engine:
     def warm_up(self, sampled: bool = False) -> None:
         """On a GPU, compiles kernels and captures graphs now, which otherwise happens when each is first needed."""
         if self.pair.device.type == "cuda":
-            self._core.runner.warm_up(sampled)
+            self._core.warm_up(sampled)
             for length in (8, 24, 48, 96):  # products have a kernel for each size of tile
                 prompt = [0] * min(length, self.max_seq_len - 1)
                 self.generate([prompt], SamplingParams(max_tokens=1, temperature=float(sampled)))
@@ -153,6 +155,8 @@ class Engine:
     def close(self) -> None:
         """Releases the weights and the caches."""
         on_gpu = self._open_core is not None and self.pair.device.type == "cuda"
+        if self._open_core is not None:
+            self._open_core.close()
         self._open_core, self._added = None, {}
         if on_gpu:
             gc.collect()
@@ -204,12 +208,20 @@ class Engine:
 
 
 def _load(options: EngineOptions, pair: Pair | PairSpec | None) -> Core:
-    if not isinstance(pair, Pair):
-        dtype, device = placement(options)
+    dtype, device = (pair.dtype, pair.device) if isinstance(pair, Pair) else placement(options)
+    mesh = mesh_for(options.tensor_parallel, options.context_parallel, device)
+
+    def load() -> Pair:
+        if isinstance(pair, Pair):
+            if pair.ranks != mesh.tensor:
+                raise OptionError(f"the pair was not loaded for tensor_parallel={options.tensor_parallel} on these ranks")
+            return pair
         spec = pair or PairSpec.read(options.model, options.draft)
-        plan_for(spec.target, spec.draft, options, dtype, 0)  # refuses bad sizes before the weights load
-        pair = spec.build(dtype, device)
-    return Core(pair, options)
+        part = spec.part(options.tensor_parallel)
+        plan_for(part.target, part.draft, options, dtype, 0)  # refuses bad sizes before the weights load
+        return spec.build(dtype, device, mesh.tensor)
+
+    return Core(load(), options) if mesh.replica.alone else open_in_lockstep(load, options, mesh)
 
 
 def _drop_tensors_of(error: BaseException) -> None:

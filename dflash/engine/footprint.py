@@ -1,4 +1,4 @@
-"""What a pair would take on a device, from its configs alone."""
+"""What a pair would take on a device, or on each rank's, from its configs alone."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ from dflash.config import EngineOptions
 from dflash.engine.sizing import CPU_CACHE_BYTES, free_bytes, largest_batch, plan_for, spare_of
 from dflash.errors import OptionError
 from dflash.models.pair import PairSpec, placement
+from dflash.parallel.group import Group
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def footprint(options: EngineOptions, gpu_bytes: int | None = None) -> Footprint
         dtype = getattr(torch, options.dtype.replace("auto", "bfloat16"))
         memory, on_gpu = checks.integer("gpu_bytes", gpu_bytes, 1), True
     spec = PairSpec.read(options.model, options.draft)
-    target, drafter = spec.on_meta()
+    target, drafter = spec.on_meta(Group(options.tensor_parallel))
+    spec = spec.part(options.tensor_parallel)
     target_bytes = _bytes(target.to(dtype))
     drafter_bytes = _bytes(drafter.to(dtype)) + drafter.context_projection()[0].nbytes if drafter else 0
     spare = spare_of(memory - target_bytes - drafter_bytes) if on_gpu else CPU_CACHE_BYTES

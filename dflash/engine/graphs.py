@@ -50,6 +50,12 @@ class StepGraphs:
         captured.slots.copy_(slots, non_blocking=True)
         return captured.replay
 
+    def release(self) -> None:
+        """NCCL cannot shut down while a graph holds one of its collectives, whoever still refers to that graph."""
+        torch.cuda.synchronize(self._device)
+        while self._captured:
+            self._captured.popitem()[1].graph.reset()
+
     def _capture(self, size: int, shape: Shape, needs: Needs) -> _Captured:
         slots = torch.full((size,), self._dummy_slot, device=self._device)
         # One eager run compiles the kernels and makes the constants. On the dummy slot it disturbs no request.

@@ -8,10 +8,11 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from dflash.cache.paged import Batch, DraftContext, PagedCache
+from dflash.cache.paged import Batch, DraftContext
 from dflash.cache.plan import CachePlan
 from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
+from dflash.cache.spread import target_cache
 from dflash.config import EngineOptions
 from dflash.engine.budget import Budget
 from dflash.engine.graphs import StepGraphs, bucket_for
@@ -25,12 +26,13 @@ from dflash.engine.transfer import stage, upload
 from dflash.engine.work import Admission, Chunk, Work
 from dflash.models.pair import Pair
 from dflash.ops.dispatch import same_bits
+from dflash.parallel.mesh import SINGLE, Mesh
 from dflash.sampling.penalties import penalties_of
 from dflash.sampling.sampler import Needs, Sampler
 
 
 class Runner:
-    def __init__(self, pair: Pair, plan: CachePlan, options: EngineOptions) -> None:
+    def __init__(self, pair: Pair, plan: CachePlan, options: EngineOptions, mesh: Mesh = SINGLE) -> None:
         self.plan, self.max_batch, self.device = plan, largest_batch(plan, options.max_batch), pair.device
         self._deterministic = options.deterministic
         table, spec = SlotTable(options.max_batch, self.device), pair.target.spec
@@ -38,16 +40,16 @@ class Runner:
         speculator = recurrent = None
         if pair.drafter:
             contexts = {pool.window: DraftContext(pool, plan, slots, *place) for pool in plan.paged[1:]}
-            speculator = Speculator(pair.drafter, pair.target, contexts, plan.block_size)
+            speculator = Speculator(pair.drafter, pair.target, contexts, plan.block_size, mesh.replica)
         if spec.delta and plan.states:
             sizes = spec.recurrent_layers, plan.states.pages, slots, self.max_batch, plan.rows
             recurrent = RecurrentCache(spec.delta, *sizes, *place)
-        cache, sampler = PagedCache(plan.pools[0], plan, slots, *place), Sampler(slots, spec.vocab_size, self.device)
-        self.decoder = Decoder(pair.target, cache, table, sampler, speculator, recurrent)
+        cache, sampler = target_cache(plan, slots, *place, mesh.context), Sampler(slots, spec.vocab_size, self.device)
+        self.decoder = Decoder(pair.target, cache, table, sampler, speculator, recurrent, mesh.replica)
         self.shapes = shapes_for(spec, pair.drafter.spec if pair.drafter else None, options)
         self.budget = Budget(self.shapes, plan.block_size, self.device.type == "cuda") if self.shapes[1:] else None
         self.graphs: StepGraphs | None = None
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and mesh.graphs:
             step = partial(self.decoder.step, max_keys=plan.max_seq_len + plan.rows)
             self.graphs = StepGraphs(step, table.dummy_slot, self.device)
 

@@ -31,11 +31,12 @@ def shapes_for(target: ModelSpec, draft: DraftSpec | None, options: EngineOption
     if target.delta and (options.speculation == "tree" or options.tree_size):
         raise OptionError("a target with recurrent layers cannot verify trees; use speculation='auto' or 'chain'")
     paths = sum(draft.branches**depth for depth in range(block))
-    most = block if target.delta else min(options.tree_size or _DEFAULT_TREE, paths)
+    chains_only = bool(target.delta) or options.context_parallel > 1  # a tree's rows would have to change ranks
+    most = block if chains_only else min(options.tree_size or _DEFAULT_TREE, paths)
     if options.speculation == "tree":
         return (Shape(most, tree=True),)
     sizes = sorted({min(2**power, most) for power in range(MAX_BLOCK_SIZE.bit_length())})
-    return tuple(Shape(rows, not target.delta and rows > min(block, _LONGEST_SHORT_CHAIN)) for rows in sizes)
+    return tuple(Shape(rows, not chains_only and rows > min(block, _LONGEST_SHORT_CHAIN)) for rows in sizes)
 
 
 def not_deterministic(target: ModelSpec, draft: DraftSpec | None) -> str | None:

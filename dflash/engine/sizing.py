@@ -36,7 +36,9 @@ def spare_of(free_gpu_bytes: int) -> int:
 def plan_for(
     target: ModelSpec, draft: DraftSpec | None, options: EngineOptions, dtype: torch.dtype, spare: int
 ) -> CachePlan:
-    shapes = [PoolShape("target", target.attention_layers, target.kv_heads, target.head_dim, dtype.itemsize)]
+    """The specs are those of one rank's part, and so is the plan."""
+    sizes = target.attention_layers, target.kv_heads, target.head_dim, dtype.itemsize
+    shapes = [PoolShape("target", *sizes, ranks=options.context_parallel)]
     block, state = 1, 0
     if draft:
         block, stack, windows = options.block_size or draft.block_size, draft.stack, [m.window for m in draft.masks]

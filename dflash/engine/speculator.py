@@ -12,6 +12,7 @@ from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.grow import grow_tree
 from dflash.ops.rope import HeadSpec
+from dflash.parallel.group import ALONE, Group
 from dflash.sampling.tree import Tree
 
 
@@ -36,6 +37,7 @@ class Speculator:
     target: Target
     contexts: dict[int | None, DraftContext]  # by window; None is full attention
     block_size: int
+    ranks: Group = ALONE  # the first one's drafts hold for all
 
     @property
     def context(self) -> DraftContext:
@@ -52,9 +54,9 @@ class Speculator:
         """The drafts, and for each request whether its draft logits were not finite."""
         hidden = self.hidden(slots, anchors, max_keys).unflatten(0, (len(slots), -1))[:, : shape.rows].flatten(0, 1)
         if shape.tree:
-            logprobs, candidates = self.drafter.candidates(self.target, hidden, anchors)
+            logprobs, candidates = map(self.ranks.of_first, self.drafter.candidates(self.target, hidden, anchors))
             return Tree(*grow_tree(logprobs, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1)
-        drafts = self.drafter.drafts(self.target, hidden, anchors)
+        drafts = self.ranks.of_first(self.drafter.drafts(self.target, hidden, anchors))
         return Tree.chain(torch.cat((anchors[:, None], drafts.clamp(min=0)), dim=1)), (drafts < 0).any(1)
 
     def observe(self, batch: Batch, features: Tensor, counts: Tensor) -> None:

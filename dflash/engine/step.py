@@ -18,6 +18,7 @@ from dflash.engine.speculator import Speculator
 from dflash.models.target import Target
 from dflash.ops.accept import accept
 from dflash.ops.attention import Mask
+from dflash.parallel.group import ALONE, Group
 from dflash.sampling.sampler import Needs, Sampler
 from dflash.sampling.tree import Tree
 
@@ -37,6 +38,7 @@ class Decoder:
     sampler: Sampler
     speculator: Speculator | None
     recurrent: RecurrentCache | None
+    ranks: Group = ALONE
 
     @property
     def caches(self) -> list[PagedCache]:
@@ -59,7 +61,7 @@ class Decoder:
         view = self._view(batch, tree.mask)
         positions = tree.positions(view.positions)
         hidden, features = self.target(tree.tokens.flatten(), positions, view, self.taps)
-        choices, logprobs = self.sampler.choose(self.target.logits, hidden, slots, positions, needs, tree)
+        choices, logprobs = self._choose(hidden, slots, positions, needs, tree)
 
         accepted = accept(tree.tokens, tree.parents, choices.view_as(tree.tokens))
         depth = min(shape.rows, self.speculator.block_size) if self.speculator else 1
@@ -81,14 +83,19 @@ class Decoder:
         view = self._view(batch, Mask())
         hidden, features = self.target(tokens, view.positions, view, self.taps)
         last = batch.starts[1:] - 1
-        chosen, logprobs = self.sampler.choose(
-            self.target.logits, hidden[last], batch.slots, view.positions[last], needs
-        )
+        chosen, logprobs = self._choose(hidden[last], batch.slots, view.positions[last], needs)
         self._commit(batch, view, features, batch.starts.diff(), known.where(known >= 0, chosen.clamp(min=0)))
         zeros = torch.zeros_like(chosen)
         return Result(
             torch.stack((zeros + 1, zeros, chosen, zeros), 1), None if logprobs is None else logprobs[:, None]
         )
+
+    def _choose(
+        self, hidden: Tensor, slots: Tensor, positions: Tensor, needs: Needs, tree: Tree | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The first rank's choices hold for all, so that ranks which round differently cannot part ways."""
+        tokens, logprobs = self.sampler.choose(self.target.logits, hidden, slots, positions, needs, tree)
+        return self.ranks.of_first(tokens), None if logprobs is None else self.ranks.of_first(logprobs)
 
     def _view(self, batch: Batch, mask: Mask) -> PagedView:
         view = self.cache.view(batch, mask)

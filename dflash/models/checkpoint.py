@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dflash.errors import CheckpointError
 from dflash.models.layers import Experts, Linear, Norm
+from dflash.models.slices import Shard
 from dflash.models.source import Source
 from dflash.models.target import Target
 
@@ -50,8 +51,11 @@ def stored_tensors(module: nn.Module, prefix: str = _TEXT, each_expert: bool = F
     return tensors
 
 
-def load_weights(module: M, source: Source, dtype: torch.dtype, device: torch.device) -> M:
-    """`module` is on the `meta` device. The files' headers are checked first; then the tensors go over one by one."""
+def load_weights(module: M, source: Source, dtype: torch.dtype, device: torch.device, shard: Shard | None = None) -> M:
+    """`module` is on the `meta` device. The files' headers are checked first; then the tensors go over one by one.
+
+    With `shard`, the module is a rank's part of what the files hold, and only that part is read.
+    """
     files = source.weight_files()
     found = _read_headers(files, source.label)
     tied = isinstance(module, Target) and module.spec.tied
@@ -62,15 +66,19 @@ def load_weights(module: M, source: Source, dtype: torch.dtype, device: torch.de
     found = {name: header for name, header in found.items() if name not in spare}
     prefix = _MULTIMODAL if any(name.startswith(_MULTIMODAL) for name in found) else _TEXT
     each_expert = any(".experts.0." in name for name in found)
-    _check_headers(stored_tensors(module, prefix, each_expert), found, source.label)
+    _check_headers(stored_tensors(shard.whole if shard else module, prefix, each_expert), found, source.label)
     places = stored_tensors(_allocate(module, dtype, device), prefix, each_expert)
     for file in files:
         with _opened(file, source.label) as weights:
             for name in places.keys() & weights.keys():
-                places[name].copy_(weights.get_tensor(name))
+                _read(places[name], weights, name, shard)
     if tied:
-        _check_spare_head(places[f"{prefix}embed_tokens.weight"], files, source.label)
+        _check_spare_head(places[f"{prefix}embed_tokens.weight"], files, source.label, shard)
     return module
+
+
+def _read(place: Tensor, weights: Any, name: str, shard: Shard | None) -> Tensor:
+    return shard.read(place, weights.get_slice(name), name) if shard else place.copy_(weights.get_tensor(name))
 
 
 def random_weights(module: M, dtype: torch.dtype, device: torch.device, seed: int = 0, std: float = 0.02) -> M:
@@ -145,11 +153,15 @@ def _check_headers(expected: dict[str, Tensor], found: Headers, label: str) -> N
             raise CheckpointError(f"{label}: {name} is stored as {kind}; {why}")
 
 
-def _check_spare_head(embedding: Tensor, files: list[Path], label: str) -> None:
+def _check_spare_head(embedding: Tensor, files: list[Path], label: str, shard: Shard | None) -> None:
     """Some tied checkpoints store the head all the same. If it differs, either choice could be the wrong one."""
     for file in files:
         with _opened(file, label) as weights:
-            if _HEAD in weights.keys() and not torch.equal(weights.get_tensor(_HEAD).to(embedding), embedding):  # noqa: SIM118
+            if _HEAD not in weights.keys():  # noqa: SIM118
+                continue
+            rows = shard.whole.spec.vocab_size if shard else len(embedding)
+            fits = weights.get_slice(_HEAD).get_shape() == [rows, embedding.shape[1]]
+            if not fits or not torch.equal(_read(torch.empty_like(embedding), weights, _HEAD, shard), embedding):
                 raise CheckpointError(
                     f"{label}: tie_word_embeddings is true, but {_HEAD} differs from the embedding; "
                     "set it to false in config.json to use that head"

@@ -10,11 +10,15 @@ from dflash.errors import CheckpointError, OptionError
 from dflash.models.checkpoint import load_weights, random_weights
 from dflash.models.draft_spec import DraftSpec, draft_spec
 from dflash.models.drafter import Drafter
+from dflash.models.sharded import ShardedTarget, draft_part, sharded_drafter, target_part
+from dflash.models.slices import Shard
 from dflash.models.source import Source
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
 from dflash.ops.dispatch import has_same_bits
+from dflash.parallel.group import ALONE, Group
+from dflash.parallel.world import own_gpu
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Pair:
     target: Target
     drafter: Drafter | None
     tokenizer: Tokenizer
+    ranks: Group = ALONE  # among which the weights are divided; the models' specs are those of this rank's part
 
     @property
     def device(self) -> torch.device:
@@ -58,25 +63,35 @@ class PairSpec:
         drafts = Source(draft, "drafter")
         return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts)
 
-    def on_meta(self) -> tuple[Target, Drafter | None]:
-        """The models without storage."""
-        with torch.device("meta"):
-            return Target(self.target), Drafter(self.draft) if self.draft else None
+    def part(self, ranks: int) -> "PairSpec":
+        """The shapes on each of so many tensor-parallel ranks."""
+        return replace(self, target=target_part(self.target, ranks), draft=self.draft and draft_part(self.draft, ranks))
 
-    def build(self, dtype: torch.dtype, device: torch.device) -> Pair:
+    def on_meta(self, ranks: Group = ALONE) -> tuple[Target, Drafter | None]:
+        """The models without storage, or this rank's part of them."""
+        with torch.device("meta"):
+            if ranks.alone:
+                return Target(self.target), Drafter(self.draft) if self.draft else None
+            return ShardedTarget(self.target, ranks), sharded_drafter(self.draft, ranks) if self.draft else None
+
+    def build(self, dtype: torch.dtype, device: torch.device, ranks: Group = ALONE) -> Pair:
         tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
-        target, drafter = replace(self, draft=self._draft_as_stored()).on_meta()
+        stored = replace(self, draft=self._draft_as_stored())
+        target, drafter = stored.on_meta(ranks)
+        wholes = (target, drafter) if ranks.alone else stored.on_meta()
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
             if module and source:
-                load_weights(module, source, dtype, device)
+                whole = wholes[module is drafter]
+                shard = Shard(whole, ranks) if whole and whole.spec != module.spec else None
+                load_weights(module, source, dtype, device, shard)
             elif module:
                 random_weights(module, dtype, device, seed)
             if module is drafter and drafter and source:
                 _check_token_maps(drafter, source.label)
         if drafter:
             drafter.freeze()
-        return Pair(target.requires_grad_(False), drafter, tokenizer)
+        return Pair(target.requires_grad_(False), drafter, tokenizer, ranks)
 
     def _draft_as_stored(self) -> DraftSpec | None:
         """Beside a head of its own, the config does not tell whether a drafter stores an embedding or spare maps."""
@@ -104,7 +119,7 @@ def placement(options: EngineOptions) -> tuple[torch.dtype, torch.device]:
         found = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if (device.index or 0) >= found:
             raise OptionError(f"device is {options.device!r}, but torch sees {found} CUDA devices")
-        device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+        device = torch.device("cuda", own_gpu() if device.index is None else device.index)
     dtype = options.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32")
     check_placement(options, getattr(torch, dtype), device)
     return getattr(torch, dtype), device

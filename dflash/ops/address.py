@@ -33,6 +33,10 @@ class PageLayout:
         """Kernel pages in a page."""
         return self.page_size // self.kernel_page_size
 
+    def positions(self, tokens: Tensor) -> Tensor:
+        """Where this rank's tokens of these numbers stand in their request."""
+        return (tokens // self.interleave * self.world + self.rank) * self.interleave + tokens % self.interleave
+
     def kernel_pages(self, pages: Tensor) -> Tensor:
         """`[n]` pages as `[n, parts]` entries of a page table."""
         return (pages[:, None] * self.parts + torch.arange(self.parts, device=pages.device)).int()

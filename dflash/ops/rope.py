@@ -68,7 +68,7 @@ def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -
 def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
     """Writes each row's K and V to `cache` `[2, tokens, kv_heads, head_dim]` and returns the queries.
 
-    A row with address -1 is skipped; no other row may then have address 0, which is scratch.
+    A row with address -1 is skipped; address 0, which is scratch, may then keep what it held.
 
     A mask can hide a key but not a value, since zero times NaN is NaN. So a non-finite value is stored as zero and
     its key as NaN: it reaches the rows that attend to it, and no others.

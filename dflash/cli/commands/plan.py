@@ -23,12 +23,13 @@ def plan(given: Given) -> int:
     for pool in cache.pools:
         held = f"{pool.pages - 1:,} states of {_size(pool.page_bytes)}"
         if pool.shape:
-            held = f"{(pool.pages - 1) * cache.page_size:,} tokens of {_size(pool.shape.token_bytes)}"
+            held = f"{(pool.pages - 1) * cache.page_size:,} tokens of {_size(pool.page_bytes // cache.page_size)}"
         lines.append((f"{pool.name} pool", pool.bytes, f"{pool.bytes / cache.bytes:6.1%}  {held}"))
     lines += [("recurrent journal", size.journal_bytes, "")]
     lines += [("total", size.total_bytes, f"of {_size(size.device_bytes)}")]
 
-    print(f"{options.model} in {str(size.dtype).removeprefix('torch.')}; max_seq_len {cache.max_seq_len:,}\n")
+    each = f", on each of {options.ranks} ranks" * (options.ranks > 1)
+    print(f"{options.model} in {str(size.dtype).removeprefix('torch.')}{each}; max_seq_len {cache.max_seq_len:,}\n")
     for name, count, note in lines:
         if count:
             print(f"{name:<18}{_size(count):>12}  {note}".rstrip())
@@ -43,7 +44,7 @@ def plan(given: Given) -> int:
 
 
 def _size(count: int) -> str:
-    power = min(3, (count.bit_length() - 1) // 10)
+    power = min(3, max(0, count.bit_length() - 1) // 10)
     return f"{count / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 

@@ -70,4 +70,4 @@ def train(given: Given) -> None:
     print(f"drafter in {result.drafter}: {result.steps:,} steps, {result.seconds:,.0f} s{measured}")
 
 
-COMMAND = Command(train, _FLAGS)
+COMMAND = Command(train, _FLAGS, on_ranks=False)

@@ -25,7 +25,7 @@ def _attend(
     q, keys, values, out, lse, slots, starts, lengths, table, ancestors, tiles, table_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-    PDL: tl.constexpr,
+    WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     follow(PDL)
     request = tl.program_id(0) // tiles
@@ -40,6 +40,9 @@ def _attend(
     end = cached + count
     if CAUSAL:
         end = tl.minimum(end, cached + (first + BM - 1) // GROUP + 1)
+    if WORLD > 1:  # from here on, keys are counted among this rank's own
+        rest = end % (WORLD * INTERLEAVE) - RANK * INTERLEAVE
+        end = end // (WORLD * INTERLEAVE) * INTERLEAVE + tl.minimum(tl.maximum(rest, 0), INTERLEAVE)
     begin = 0
     if WINDOW:
         begin = tl.maximum(cached - WINDOW + 1, 0)
@@ -67,6 +70,8 @@ def _attend(
         k = tl.load(keys + at, live, other=0.0)
         v = tl.load(values + at, live, other=0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        if WORLD > 1:
+            key = (key // INTERLEAVE * WORLD + RANK) * INTERLEAVE + key % INTERLEAVE
         column = (key - cached)[None, :]
         seen = held[None, :]
         if WINDOW:
@@ -86,7 +91,7 @@ def _attend(
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
     place = head * SPLITS + split
-    if SPLITS > 1:
+    if lse is not None:
         tl.store(lse + place, tl.where(empty, float("-inf"), top + tl.log2(mass)), real)
         real &= ~empty
     tl.store(out + place[:, None] * DIM + d, acc / mass[:, None], real[:, None] & (d < DIM))
@@ -106,8 +111,9 @@ def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.cons
     tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
 
 
-def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
-    (count, heads, dim), kv_heads, requests = q.shape, cache.shape[2], len(rows.slots)
+def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
+    """The result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
+    (count, heads, dim), kv_heads, requests, layout = q.shape, cache.shape[2], len(rows.slots), rows.layout
     lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
     tile = 16 if rows.uniform and lanes <= 16 and not SAME_BITS.get() else 32 if wide else 64
     tiles = blocks(lanes, tile)
@@ -115,16 +121,26 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     splits = min(MAX_SPLITS, padded(room + 1) // 2) if rows.uniform and room else 1
     splits = FIXED_SPLITS if SAME_BITS.get() else splits
 
-    out = q.new_empty(count, heads * dim)
-    parts = q.new_empty(count, heads, splits, dim, dtype=torch.float32) if splits > 1 else out
-    lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 else None
+    lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 or in_parts else None
+    parts = q.new_empty(count, heads * dim) if lse is None else lse.new_empty(count, heads, splits, dim)
     shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim)), **chained(q.device)}
+    shared |= {"WORLD": layout.world, "RANK": layout.rank, "INTERLEAVE": layout.interleave}
     _attend[requests * tiles, kv_heads, splits](
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
         tiles, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
         WINDOW=mask.window or 0, BM=tile, BN=32 if wide else 64, num_stages=3, **shared,
     )  # fmt: skip
-    if splits > 1:
-        _merge[(count * heads,)](parts, lse, out, num_warps=2, **shared)
+    return parts, lse
+
+
+def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
+    parts, lse = attend(q, cache, rows, mask, in_parts=False)
+    if lse is None:
+        return parts
+    count, heads, splits, dim = parts.shape
+    out = q.new_empty(count, heads * dim)
+    _merge[(count * heads,)](
+        parts, lse, out, DIM=dim, SPLITS=splits, BD=max(16, padded(dim)), num_warps=2, **chained(q.device)
+    )
     return out
