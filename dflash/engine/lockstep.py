@@ -72,8 +72,7 @@ class LockstepCore(Core):
     def warm_up(self, sampled: bool) -> None:
         with self._mesh.watch:
             self._mesh.hosts.numbers(_CALLS, (self._history, "warm_up", sampled))
-            if self.runner.graphs:
-                super().warm_up(sampled)
+            super().warm_up(sampled)
 
     def close(self) -> None:
         if self.runner.graphs:

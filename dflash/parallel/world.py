@@ -22,8 +22,7 @@ def world_size() -> int:
 
 def own_gpu() -> int:
     """The index that "cuda" stands for: the one that the caller has set, else one for each rank of this machine."""
-    chosen, found = torch.cuda.current_device(), torch.cuda.device_count()
-    return chosen or (local_rank() if local_rank() < found else 0)
+    return torch.cuda.current_device() or local_rank() % torch.cuda.device_count()
 
 
 class World:

@@ -111,6 +111,10 @@ def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.cons
     tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
 
 
+def _key_tiles(wide: bool) -> dict[str, int]:
+    return {"BN": 32 if wide else 64, "num_stages": 3}
+
+
 def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
     """The result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
     (count, heads, dim), kv_heads, requests, layout = q.shape, cache.shape[2], len(rows.slots), rows.layout
@@ -129,7 +133,7 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
         tiles, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
-        WINDOW=mask.window or 0, BM=tile, BN=32 if wide else 64, num_stages=3, **shared,
+        WINDOW=mask.window or 0, BM=tile, **_key_tiles(wide), **shared,
     )  # fmt: skip
     return parts, lse
 
