@@ -111,7 +111,9 @@ def _time(
     rows = shapes_for(spec, pair.drafter.spec if pair.drafter else None, sized)[0].rows
     touched = _experts_touched(pair, sized, prompts, params, steps)
     weights = step_weights(pair) + expert_weights(pair, touched)
-    floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(pair, context, options.context_parallel)
+    floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(
+        pair, context, options.context_parallel
+    )
     recurrent = None
     if delta := spec.delta:
         layers = spec.recurrent_layers

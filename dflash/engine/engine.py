@@ -214,7 +214,9 @@ def _load(options: EngineOptions, pair: Pair | PairSpec | None) -> Core:
     def load() -> Pair:
         if isinstance(pair, Pair):
             if pair.ranks != mesh.tensor:
-                raise OptionError(f"the pair was not loaded for tensor_parallel={options.tensor_parallel} on these ranks")
+                raise OptionError(
+                    f"the pair was not loaded for tensor_parallel={options.tensor_parallel} on these ranks"
+                )
             return pair
         spec = pair or PairSpec.read(options.model, options.draft)
         part = spec.part(options.tensor_parallel)

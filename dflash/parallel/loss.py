@@ -12,7 +12,9 @@ from typing import NoReturn
 from dflash.errors import RankError
 from dflash.parallel.environment import TIMEOUT, launched_rank
 
-_BROKEN = re.compile(r"Connection (closed|reset|refused)|Broken pipe|[Tt]imed? ?out|Socket closed|NCCL error|remote proc")
+_BROKEN = re.compile(
+    r"Connection (closed|reset|refused)|Broken pipe|[Tt]imed? ?out|Socket closed|NCCL error|remote proc"
+)
 _LAST_WORDS_SECONDS = 5.0  # the host's own timeout comes first, and raises
 
 

@@ -53,4 +53,6 @@ def attention_share(q: Tensor, cache: Tensor, rows: Rows, max_keys: int) -> Tens
 def merge_shares(shares: Tensor, dtype: torch.dtype) -> Tensor:
     _, rows, heads, width = shares.shape
     by_head = shares.flatten(1, 2).transpose(0, 1)
-    return _combined(by_head[..., :-1], by_head[..., -1], shares.new_empty(rows, heads, width - 1, dtype=dtype)).flatten(1)
+    return _combined(
+        by_head[..., :-1], by_head[..., -1], shares.new_empty(rows, heads, width - 1, dtype=dtype)
+    ).flatten(1)
