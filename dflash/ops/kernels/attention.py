@@ -17,6 +17,7 @@ from dflash.ops.dispatch import SAME_BITS
 from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
 
 MAX_SPLITS = 16
+PARTS, MERGE_WARPS, WAVES = torch.float32, 2, 2
 FIXED_SPLITS = 8  # for the same bits in any batch
 
 
@@ -121,12 +122,12 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
     lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
     tile = 16 if rows.uniform and lanes <= 16 and not SAME_BITS.get() else 32 if wide else 64
     tiles = blocks(lanes, tile)
-    room = 2 * processors(q.device) // (requests * tiles * kv_heads)
+    room = WAVES * processors(q.device) // (requests * tiles * kv_heads)
     splits = min(MAX_SPLITS, padded(room + 1) // 2) if rows.uniform and room else 1
     splits = FIXED_SPLITS if SAME_BITS.get() else splits
 
     lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 or in_parts else None
-    parts = q.new_empty(count, heads * dim) if lse is None else lse.new_empty(count, heads, splits, dim)
+    parts = q.new_empty(count, heads * dim) if lse is None else q.new_empty(count, heads, splits, dim, dtype=PARTS)
     shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim)), **chained(q.device)}
     shared |= {"WORLD": layout.world, "RANK": layout.rank, "INTERLEAVE": layout.interleave}
     _attend[requests * tiles, kv_heads, splits](
@@ -145,6 +146,6 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     count, heads, splits, dim = parts.shape
     out = q.new_empty(count, heads * dim)
     _merge[(count * heads,)](
-        parts, lse, out, DIM=dim, SPLITS=splits, BD=max(16, padded(dim)), num_warps=2, **chained(q.device)
+        parts, lse, out, DIM=dim, SPLITS=splits, BD=max(16, padded(dim)), num_warps=MERGE_WARPS, **chained(q.device)
     )
     return out

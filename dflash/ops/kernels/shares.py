@@ -47,7 +47,7 @@ def _combined(parts: Tensor, lse: Tensor, out: Tensor) -> Tensor:
 def attention_share(q: Tensor, cache: Tensor, rows: Rows, max_keys: int) -> Tensor:
     parts, lse = attend(q, cache, rows, Mask(), in_parts=True)
     assert lse is not None
-    return _combined(parts.flatten(0, 1), lse.flatten(0, 1), parts.new_empty(*q.shape[:2], q.shape[2] + 1))
+    return _combined(parts.flatten(0, 1), lse.flatten(0, 1), lse.new_empty(*q.shape[:2], q.shape[2] + 1))
 
 
 def merge_shares(shares: Tensor, dtype: torch.dtype) -> Tensor:
