@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, Flag, Kind
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
+from dflash.cli.ranks import together
 from dflash.errors import OptionError
 from dflash.files import check_writable, write_atomically
 
@@ -72,8 +73,9 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
     sampling_params(given)
     if given.get("raw") and "thinking" in given:
         raise OptionError("--thinking is for the chat template, which --raw leaves out")
-    check_outputs(given)
-    prompts = load_prompts(given.get("prompts"), limit=given.get("limit"), all_turns=given.get("all_turns", False))
+    together(lambda: check_outputs(given))
+    chosen = {"limit": given.get("limit"), "all_turns": given.get("all_turns", False)}
+    prompts = together(lambda: load_prompts(given.get("prompts"), **chosen))
 
     from dflash.engine.engine import Engine
 
@@ -86,7 +88,8 @@ def measure(given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], b
     from dflash.eval import evaluate, save_run
 
     switches = {key: given[key] for key in ("thinking", "raw", "speedup") if key in given}
-    run = evaluate(engine, prompts, sampling_params(given), comparable_to=baseline, progress=True, **switches)
+    switches |= {"progress": True, "data_parallel": True}
+    run = evaluate(engine, prompts, sampling_params(given), comparable_to=baseline, **switches)
     if "out" in given:
         save_run(run, given["out"])
     if "report" in given:

@@ -5,17 +5,28 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from dflash.errors import DFlashError
-from dflash.parallel.environment import launched_rank
+from dflash.parallel.environment import launched_rank, launched_ranks
 from dflash.parallel.loss import LostRankError, contact, exit_now
 
 if TYPE_CHECKING:
     from dflash.parallel.world import World
 
+T = TypeVar("T")
+
 OUTPUTS = ("out", "report", "junit", "markdown", "json")
 _GRACE_SECONDS = 15  # how long a rank that has failed waits for the others to do the same
+
+
+def together(work: Callable[[], T]) -> T:
+    """For what may fail on one rank only, such as its files. Then all ranks stop here."""
+    if launched_ranks() == 1:
+        return work()
+    from dflash.parallel.world import join
+
+    return join().hosts.together("the command", work)
 
 
 def run_on_ranks(run: Callable[[bool], int]) -> int:

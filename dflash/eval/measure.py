@@ -5,19 +5,23 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from dflash import checks
 from dflash.engine.engine import Engine
-from dflash.errors import OptionError, PromptError
+from dflash.errors import OptionError, PromptError, RankError
+from dflash.eval.fingerprint import digest
 from dflash.eval.marks import mark_text
 from dflash.eval.pairing import pair_ids, require_same_settings
 from dflash.eval.rescore import first_difference
 from dflash.eval.run import RequestResult, Run, Speedup
 from dflash.eval.settings import default_thinking, describe
 from dflash.eval.workload import Turn, Workload
+from dflash.parallel.replicas import Replicas
+from dflash.parallel.world import world_size
 from dflash.prompts import PromptRecord, load_prompts
 from dflash.request import Completion, SamplingParams
 
@@ -34,11 +38,14 @@ def evaluate(
     speedup: bool = False,
     comparable_to: Run | None = None,
     progress: bool = False,
+    data_parallel: bool = False,
 ) -> Run:
     """Measures `engine` on `prompts`: records, user messages, or what `load_prompts` takes.
 
     Published figures are for `speculation="chain"`. `thinking` defaults to what the drafter was trained for.
     `speedup` also decodes plainly. If the run could not be compared with `comparable_to`, nothing runs.
+
+    With `data_parallel`, every rank of a launch must make this call: replicas share out the prompts, and all get the run.
     """
     params = SamplingParams() if params is None else params
     if not isinstance(params, SamplingParams):
@@ -53,13 +60,16 @@ def evaluate(
         thinking = default_thinking(engine.options)
     workload = Workload(_records(prompts), params, engine.pair.tokenizer, engine.max_seq_len, thinking, raw)
     settings = describe(engine, workload)
+    job = _job(settings, workload) if checks.flag("data_parallel", data_parallel) else None
+    if job and world_size() > engine.options.ranks:
+        settings["hardware"]["replicas"] = world_size() // engine.options.ranks
     if comparable_to is not None:
         require_same_settings(comparable_to.settings, settings)
         pair_ids({request.id: request.prompt_hash for request in comparable_to.requests}, workload.hashes)
 
-    answers, seconds = _answer_all(engine, workload, "eval" if progress else None)
+    answers, seconds = _answer_all(engine, workload, "eval" if progress else None, job)
     requests = [_result(engine, *answers[name], content) for name, content in workload.hashes.items()]
-    return Run(settings, requests, seconds, _plain(engine, workload, answers, progress) if speedup else None)
+    return Run(settings, requests, seconds, _plain(engine, workload, answers, progress, job) if speedup else None)
 
 
 def _records(prompts: Sequence[PromptRecord | str] | str | os.PathLike[str] | None) -> list[PromptRecord]:
@@ -75,12 +85,21 @@ def _records(prompts: Sequence[PromptRecord | str] | str | os.PathLike[str] | No
     return records
 
 
-def _answer_all(engine: Engine, workload: Workload, label: str | None) -> tuple[Answers, float]:
-    """Also returns the seconds that it took. A `label` switches the progress bar on."""
+def _job(settings: dict[str, Any], workload: Workload) -> str:
+    """What replicas must have in common. Their folders and their hardware may differ."""
+    models = {key: settings[key] and settings[key]["hash"] for key in ("model", "draft")}
+    own = {"options": None, "versions": None, "hardware": settings["hardware"]["dtype"]}
+    return digest([settings | models | own, list(workload.hashes)])
+
+
+def _answer_all(engine: Engine, workload: Workload, label: str | None, job: str | None) -> tuple[Answers, float]:
+    """Also returns the seconds that it took. A `label` switches the progress bar on, and a `job` data parallelism."""
     engine.warm_up(sampled=workload.params.temperature > 0)
     engine.generate([[0]], SamplingParams(max_tokens=2, ignore_eos=True))
-    waiting, answers = deque(workload.first_turns), Answers()
+    replicas = Replicas(engine.options.ranks, len(workload.hashes), job)
+    waiting, answers = deque(workload.first_turns[replicas.index :: replicas.count]), Answers()
     added: dict[int, Turn] = {}
+    shown = 0
     most = 2 * engine.options.max_batch  # each step scans all that were added, so the others wait here
     console = Console(stderr=True, quiet=label is None)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -102,8 +121,14 @@ def _answer_all(engine: Engine, workload: Workload, label: str | None) -> tuple[
                     answers[turn.id] = turn, completion
                     if following := workload.after(turn, completion.text):
                         waiting.appendleft(following)
-                    bar.advance(task)
+                if (done := replicas.progress(len(answers))) != shown:
+                    bar.update(task, completed=(shown := done))
+            answers = dict(replicas.collect(list(answers.items())))
+            bar.update(task, completed=len(answers))
             return answers, time.perf_counter() - start
+    except RankError:
+        added.clear()  # no further step can run
+        raise
     finally:
         for request_id in added:
             engine.abort(request_id)
@@ -127,13 +152,13 @@ def _result(engine: Engine, turn: Turn, completion: Completion, content: str) ->
     )
 
 
-def _plain(engine: Engine, workload: Workload, answers: Answers, progress: bool) -> Speedup:
+def _plain(engine: Engine, workload: Workload, answers: Answers, progress: bool, job: str | None) -> Speedup:
     """The second engine shares the target's weights. Its cache is sized to the prompts, to fit beside the first."""
     longest = min(workload.longest, engine.max_seq_len)
     cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=longest)
     options = replace(engine.options, draft=None, max_seq_len=engine.max_seq_len, kv_cache=cache)
     with Engine.from_options(options, replace(engine.pair, drafter=None)) as plain_engine:
-        plain, seconds = _answer_all(plain_engine, workload, "plain" if progress else None)
+        plain, seconds = _answer_all(plain_engine, workload, "plain" if progress else None, job)
     differences = {}
     for name in workload.hashes:
         (turn, drafted), (plain_turn, expected) = answers[name], plain[name]

@@ -17,13 +17,14 @@ _ROUND_SECONDS = 0.25
 
 class Replicas:
     """One job of `total` items. Every rank makes one, with the same `job`; a replica has `ranks` of them.
+    With no `job`, this replica does it all.
 
     They add up their progress in rounds that hold none of them up. So a lost rank shows at once, and the timeout
     bounds a step and not a share of the job.
     """
 
-    def __init__(self, ranks: int, total: int, job: object, wanted: bool = True) -> None:
-        self._world = join() if wanted and world_size() > ranks else None
+    def __init__(self, ranks: int, total: int, job: str | None) -> None:
+        self._world = join() if job and world_size() > ranks else None
         self._hosts = self._world.hosts if self._world else Hosts()
         self._hosts.numbers("the prompts, the models and their settings", (ranks, total, job))
         self.count, self.index = (self._world.size // ranks, self._world.rank // ranks) if self._world else (1, 0)

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from dflash.models.export import FILES, save_drafter
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.source import Source
 from dflash.models.tokenizer import Tokenizer
+from dflash.parallel.loss import contact
 from dflash.prompts import load_prompts
 from dflash.train import recipe
 from dflash.train.answers import Answers, Asking
@@ -71,7 +72,7 @@ def train(
     given = TrainOptions(prompts, out, **options)  # type: ignore[arg-type]
     dtype, device = placement(EngineOptions(device=given.device, dtype=given.dtype))
     team = Team(device)
-    with ExitStack() as stack, torch.enable_grad():
+    with ExitStack() as stack, torch.enable_grad(), contact() if team.size > 1 else nullcontext():
         if team.device.type == "cuda":
             stack.enter_context(torch.cuda.device(team.device))
         try:

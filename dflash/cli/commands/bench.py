@@ -10,6 +10,7 @@ from dflash.bench.plot import check_plot, draw
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, PATH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
+from dflash.cli.ranks import together
 from dflash.errors import OptionError
 from dflash.files import check_writable, write_atomically
 
@@ -45,8 +46,7 @@ def bench(given: Given) -> None:
     options, params, shape = engine_options(given), sampling_params(given), given.get("shape")
     if shape is not None and ("model" in given or given.get("draft")):
         raise OptionError("--shape makes its own weights, so --model and --draft cannot go with it")
-    if "json" in given:
-        check_writable(given["json"])
+    together(lambda: check_writable(given["json"]) if "json" in given else None)
     if "plot" in given:
         check_plot(given["plot"])
 

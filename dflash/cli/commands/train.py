@@ -4,6 +4,7 @@ from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS
 from dflash.errors import OptionError
+from dflash.parallel.environment import launched_rank
 
 _FLAGS = (
     *(flag for flag in ENGINE_FLAGS if flag.key in ("model", "device")),
@@ -62,6 +63,8 @@ def train(given: Given) -> None:
     from dflash import train as training
 
     result = training.train(**given)
+    if launched_rank():
+        return
     if result.drafter is None:
         print(f"answers in {result.answers}")
         return
