@@ -88,8 +88,8 @@ def measure(given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], b
     from dflash.eval import evaluate, save_run
 
     switches = {key: given[key] for key in ("thinking", "raw", "speedup") if key in given}
-    switches |= {"progress": True, "data_parallel": True}
-    run = evaluate(engine, prompts, sampling_params(given), comparable_to=baseline, **switches)
+    params = sampling_params(given)
+    run = evaluate(engine, prompts, params, comparable_to=baseline, progress=True, data_parallel=True, **switches)
     if "out" in given:
         save_run(run, given["out"])
     if "report" in given:

@@ -45,7 +45,7 @@ def evaluate(
     Published figures are for `speculation="chain"`. `thinking` defaults to what the drafter was trained for.
     `speedup` also decodes plainly. If the run could not be compared with `comparable_to`, nothing runs.
 
-    With `data_parallel`, every rank of a launch must make this call: replicas share out the prompts, and all get the run.
+    With `data_parallel`, every rank must make this call: replicas share out the prompts, and all get the run.
     """
     params = SamplingParams() if params is None else params
     if not isinstance(params, SamplingParams):

@@ -159,7 +159,7 @@ def _check_spare_head(embedding: Tensor, files: list[Path], label: str, shard: S
         with _opened(file, label) as weights:
             if _HEAD not in weights.keys():  # noqa: SIM118
                 continue
-            rows = shard.whole.spec.vocab_size if shard else len(embedding)
+            rows = shard.whole.spec.vocab_size if shard and isinstance(shard.whole, Target) else len(embedding)
             fits = weights.get_slice(_HEAD).get_shape() == [rows, embedding.shape[1]]
             if not fits or not torch.equal(_read(torch.empty_like(embedding), weights, _HEAD, shard), embedding):
                 raise CheckpointError(

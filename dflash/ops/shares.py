@@ -47,6 +47,6 @@ def _share(q: Tensor, cache: Tensor, rows: Rows, slots: Tensor, before: Tensor, 
 
 @op
 def merge_shares(shares: Tensor, dtype: torch.dtype) -> Tensor:
-    """All ranks' shares, in order, to `[rows, heads * head_dim]`. Each rank does the same sums, and gets the same bits."""
+    """All ranks' shares, in order, to `[rows, heads * head_dim]`. Every rank gets the same bits."""
     weights = (shares[..., -1:] * math.log(2)).softmax(0)
     return (shares[..., :-1] * weights).sum(0).flatten(1).to(dtype)

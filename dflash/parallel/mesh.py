@@ -64,7 +64,8 @@ def _mesh_in(world: World, tensor: int, context: int, device: torch.device) -> M
         part([team[first::tensor] for team in replicas for first in range(tensor)]),
         replica,
     )
-    with world.watch, torch.cuda.device(device if device.type == "cuda" else -1):
+    watch = world.watch if nccl else nullcontext()
+    with watch, torch.cuda.device(device if device.type == "cuda" else -1):
         for group in groups:  # NCCL connects on first use, and its buffers must count before the caches are sized
             group.sum(torch.zeros(1, device=device))
-    return Mesh(*groups, Hosts(world.split(replicas)), nccl, world.watch)
+    return Mesh(*groups, Hosts(world.split(replicas)), nccl, watch)

@@ -115,12 +115,19 @@ def lose_a_rank(rank, victim, how, arguments):
 
 @pytest.mark.parametrize(
     ("victim", "how", "sharing"),
-    [(1, "killed", ["--tensor-parallel=2"]), (1, "killed", []), (0, "killed", []), (1, "hangs", ["--context-parallel=2"])],
+    [
+        (1, "killed", ["--tensor-parallel=2"]),
+        (1, "killed", []),
+        (0, "killed", []),
+        (1, "hangs", ["--context-parallel=2"]),
+    ],
 )
 def test_a_lost_rank_ends_the_others_and_leaves_no_run(flags, tmp_path, victim, how, sharing):
     files = f"--out={tmp_path / 'run.json'}", f"--junit={tmp_path / 'junit.xml'}"
     arguments = ["check", *flags, *sharing, "--min-acceptance=1", *files]
-    survivor = launch(2, lose_a_rank, victim, how, arguments, DFLASH_TIMEOUT="8" if how == "hangs" else "120")[1 - victim]
+    survivor = launch(2, lose_a_rank, victim, how, arguments, DFLASH_TIMEOUT="8" if how == "hangs" else "120")[
+        1 - victim
+    ]
     assert (survivor.code, survivor.out) == (2, "")
     assert f"error: rank {1 - victim} lost contact with another rank" in survivor.err
     assert ("Timed out" in survivor.err) == (how == "hangs")

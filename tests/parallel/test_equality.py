@@ -1,7 +1,5 @@
 """Several ranks give one process's tokens and acceptance, and each holds only its part."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
@@ -121,7 +119,8 @@ def answer(rank, draft, options):
 
 
 @pytest.mark.hub
-def test_the_default_pair(draft="auto"):
+def test_the_default_pair():
+    draft = "auto"
     wanted, weights, token_bytes = answer(0, draft, {})
     for got, own, _ in results(3, answer, draft, {"tensor_parallel": 3}):
         assert got == wanted

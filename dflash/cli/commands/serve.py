@@ -48,4 +48,4 @@ def serve(given: Given) -> int:
     return 0 if server.serve(engine, options, fields_of(SamplingParams, given)) else 1
 
 
-COMMAND = Command(serve, _FLAGS)
+COMMAND = Command(serve, _FLAGS, on_ranks=False)
