@@ -26,7 +26,7 @@ class Command:
     run: Callable[[Given], int | None]
     flags: Sequence[Flag]
     arguments: dict[str, str] = field(default_factory=dict)  # name: help
-    on_ranks: bool = True  # under `torchrun`, see `run_on_ranks`; a command that looks after its own ranks says False
+    on_ranks: bool = True  # under `torchrun`, see `run_on_ranks`; False for one that has no ranks, or its own
 
     def register(self, app: typer.Typer) -> None:
         def callback(**typed: Any) -> None:

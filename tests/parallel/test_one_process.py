@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from dflash import KvCacheConfig, OptionError, SamplingParams
 from dflash.bench.shapes import shape_spec
+from dflash.config import EngineOptions
+from dflash.eval import settings
 from dflash.models.pair import PairSpec
 from dflash.models.slices import Shard
 from dflash.parallel.environment import timeout_seconds
@@ -38,6 +40,13 @@ def test_one_rank_starts_no_group_even_under_a_launcher(pair, monkeypatch):
 def test_refusals(pair, options, message):
     with pytest.raises(OptionError, match=message):
         pair.engine(**options)
+
+
+def test_the_gate_asks_for_the_same_bits_on_one_rank_only(pair, monkeypatch):
+    monkeypatch.setattr(settings, "has_same_bits", lambda *_: True)
+    spec = PairSpec.read(str(pair.target), None)
+    options = [settings.deterministic_if_possible(EngineOptions(tensor_parallel=ranks), spec) for ranks in (1, 2)]
+    assert [own.deterministic for own in options] == [True, False]
 
 
 def test_the_interleave_divides_the_page():

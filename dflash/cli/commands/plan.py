@@ -48,4 +48,4 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-COMMAND = Command(plan, (_GPU, *ENGINE_FLAGS))
+COMMAND = Command(plan, (_GPU, *ENGINE_FLAGS), on_ranks=False)
