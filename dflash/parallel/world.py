@@ -54,7 +54,10 @@ def join() -> World:
     try:
         dist.init_process_group(backend, timeout=timeout)
     except (RuntimeError, ValueError) as error:
-        raise OptionError(f"the {launched_ranks()} ranks could not meet (to run alone, unset WORLD_SIZE): " + str(error).partition("\n")[0]) from None
+        raise OptionError(
+            f"the {launched_ranks()} ranks could not meet (to run alone, unset WORLD_SIZE): "
+            + str(error).partition("\n")[0]
+        ) from None
     world = _world_of(dist.group.WORLD)
     atexit.register(_leave, world)
     return world

@@ -105,7 +105,7 @@ def lose_a_rank(rank, victim, how, arguments):
         if next(calls) == 3 and rank == victim:
             if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
-            signal.alarm(12)
+            signal.alarm(16)
             signal.pause()
         return step(*arguments)
 

@@ -18,4 +18,6 @@ def compare(given: Given) -> int:
     return int(result.regression)
 
 
-COMMAND = Command(compare, [TOLERANCE_FLAG], {"base": "The baseline's run file.", "new": "The new run's file."}, on_ranks=False)
+COMMAND = Command(
+    compare, [TOLERANCE_FLAG], {"base": "The baseline's run file.", "new": "The new run's file."}, on_ranks=False
+)
