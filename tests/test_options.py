@@ -36,6 +36,7 @@ BAD = {
         "pool_ratio": [0.8, "0.8,0.2", {"target": 1}, {0.8, 0.2}],
         "avg_seq_len": [0],
         "prefix_caching": ["no"],
+        "interleave": [0, 1.5],
     },
     EngineOptions: {
         "model": ["", " ", None, 3],

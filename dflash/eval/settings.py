@@ -35,6 +35,7 @@ def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineO
     """With `deterministic` on where the engine can promise it without changing what is verified."""
     chains = options.speculation == "chain" or spec.draft is None
     possible = chains and has_same_bits(*placement(options)) and not not_deterministic(spec.target, spec.draft)
+    possible = possible and options.ranks == 1
     return replace(options, deterministic=True, speculation="chain", tree_size=None) if possible else options
 
 

@@ -6,6 +6,7 @@ from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS
 from dflash.errors import OptionError
+from dflash.parallel.environment import launched_rank
 
 _FLAGS = (
     *(flag for flag in ENGINE_FLAGS if flag.key in ("model", "device")),
@@ -64,7 +65,7 @@ def train(given: Given) -> None:
     from dflash import train as training
 
     result = training.train(**given)
-    if os.environ.get("RANK", "0") != "0":
+    if launched_rank():
         return
     if result.drafter is None:
         print(f"answers in {result.answers}")
@@ -74,4 +75,4 @@ def train(given: Given) -> None:
     print(f"drafter in {result.drafter}: {result.steps:,} steps, {result.seconds:,.0f} s{measured}")
 
 
-COMMAND = Command(train, _FLAGS)
+COMMAND = Command(train, _FLAGS, on_ranks=False)
