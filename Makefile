@@ -2,9 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEER := dflash==0.1.0
 
-.PHONY: test lint test-gpu clean
+.PHONY: demo test lint gate baseline test-gpu gate-qwen clean
 
-# Everything that CI runs.
+# The default pair answers a question, and is then timed against plain decoding on a maths, a code and a chat prompt.
+demo: .venv/installed
+	$(BIN)/dflash generate "Tom has 3 boxes of 12 pencils and gives away 9 pencils. How many are left? Go step by step."
+	$(BIN)/dflash eval --limit 3 --max-batch 1 --speedup
+
 test: lint .peer/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 -m "not gpu"
 
@@ -14,9 +18,19 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The kernels and the graphs on a real GPU, in the environment of PYTHON, which must have a CUDA build of torch.
+gate: .venv/installed
+	$(BIN)/dflash check --config configs/gate-default.yaml
+
+# After a change that is meant to move the default pair's acceptance.
+baseline: .venv/installed
+	$(BIN)/dflash eval --config configs/gate-default.yaml --out configs/gate-default-baseline.json
+
+# These two need a GPU. They run in the environment of PYTHON, which must have a CUDA build of torch.
 test-gpu:
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto --maxprocesses 8 --require-gpu -m "gpu or kernel" $(ARGS)
+
+gate-qwen:
+	$(PYTHON) -m dflash check --config configs/gate-qwen.yaml $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,8 +1,12 @@
-"""The published drafters: the target of each, and the thinking mode that it was trained for where that is known."""
+"""The drafters that `draft="auto"` knows: their targets, and where known the thinking mode of each."""
 
 import os
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import NamedTuple
+
+from dflash.config import DEFAULT_TARGET
+
+DEFAULT_DRAFTER = str(Path(__file__).with_name("default_drafter"))
 
 
 class KnownPair(NamedTuple):
@@ -22,7 +26,8 @@ PAIRS = (
 
 def by_target(model: str) -> KnownPair | None:
     """`model` is a hub id, or a folder that is named after one."""
-    return next((pair for pair in PAIRS if _names(model, pair.target)), None)
+    pairs = KnownPair(DEFAULT_TARGET, DEFAULT_DRAFTER), *PAIRS
+    return next((pair for pair in pairs if _names(model, pair.target)), None)
 
 
 def by_drafter(draft: str) -> KnownPair | None:

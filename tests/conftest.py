@@ -6,7 +6,8 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-sys.modules["fla"] = None  # with it, `transformers` would run GPU kernels on the oracle's CPU tensors
+else:
+    sys.modules["fla"] = None  # with it, `transformers` would run GPU kernels on the oracle's CPU tensors
 
 from hypothesis import settings
 from transformers.utils import logging

@@ -1,7 +1,5 @@
 """`dflash train`."""
 
-import os
-
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS
