@@ -7,3 +7,6 @@ max_tokens: 96
 device: cpu
 
 baseline: gate-default-baseline.json
+# The baseline has 2.52, and 1.40 for its lowest request. The floors stop a slow slide over several new baselines.
+min_acceptance: 2.4
+min_request_acceptance: 1.3

@@ -203,7 +203,7 @@ GOOD = '{"prompt": "a"}\n'
         ("a.txt", "天空为什么是蓝色的".encode("gbk"), "line 1: this is not UTF-8"),
         ("a.txt", "天空为什么是蓝色的".encode()[:-1], "line 1: this is not UTF-8"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: this is not valid UTF-16"),
-        ("a.jsonl.gz", gzip.compress(GOOD.encode())[:-6], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-6], "damaged gzip"),
         ("a.xlsx", b"PK\x03\x04", "is a workbook"),
         ("a.yaml", "- a\n", ".yaml files are not read"),
     ],
@@ -218,7 +218,7 @@ def test_what_is_ambiguous_or_broken_is_named(read, name, content, message):
     ("module", "limit", "content", "message"),
     [
         (text, "MAX_BYTES", "a" * 101, "more than 100 bytes"),
-        (text, "MAX_BYTES", gzip.compress(b"a" * 101), "more than 100 bytes"),
+        (text, "MAX_BYTES", gzip.compress(b"a" * 101, mtime=0), "more than 100 bytes"),
         (file_rows, "MAX_LINES", "a\n" * 101, "more than 100 lines"),
         (rows, "MAX_CHARACTERS", "a" * 101, "line 1: prompt has 101 characters"),
         (load, "MAX_PROMPTS", "a\n" * 101, "more than 100 prompts"),
