@@ -13,6 +13,7 @@ from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS
 from dflash.config import EngineOptions
 
 PARAMS = SamplingParams(max_tokens=30)
+CHAIN = "--speculation", "chain"  # the steps of "auto" follow the clock
 USER = {"role": "user", "content": "abc"}
 
 
@@ -35,7 +36,7 @@ USER = {"role": "user", "content": "abc"}
 def test_prints_what_the_engine_gives(cli, pair, flags, prompt, params, template):
     *_, last = pair.engine().stream(prompt, SamplingParams(max_tokens=30, **params), **template)
     done = last.completion
-    code, out, err = cli("generate", "abc", *pair.flags, "--max-tokens", 30, *flags)
+    code, out, err = cli("generate", "abc", *pair.flags, *CHAIN, "--max-tokens", 30, *flags)
     text, figures = out.split("\n\n")
     assert (code, text, err) == (0, done.text, "")
     assert figures.startswith(f"{len(done.token_ids)} tokens ({done.finish_reason})")
@@ -91,7 +92,7 @@ def test_nan_in_the_weights_is_reported(cli, pair, tmp_path, role, name):
     file = shutil.copytree(getattr(pair, role), tmp_path / role) / "model.safetensors"
     save_file({key: t * (torch.nan if key == name else 1) for key, t in load_file(file).items()}, file)
     flag = "--model" if role == "target" else "--draft"
-    code, out, err = cli("generate", "abc", *pair.flags, flag, file.parent, "--max-tokens", 5)
+    code, out, err = cli("generate", "abc", *pair.flags, *CHAIN, flag, file.parent, "--max-tokens", 5)
     if role == "target":
         assert (code, "the target's logits are not finite" in err) == (2, True)
     else:

@@ -190,7 +190,7 @@ def test_a_constructor_that_fails_keeps_nothing(pair, monkeypatch, fault):
         raise torch.OutOfMemoryError("none left")
 
     monkeypatch.setattr(Target, "__init__", lambda self, spec: built.append(weakref.ref(self)) or build(self, spec))
-    monkeypatch.setattr("dflash.engine.runner.PagedCache", no_memory)
+    monkeypatch.setattr("dflash.engine.runner.target_cache", no_memory)
     with pytest.raises(DFlashError) as kept:
         pair.engine(kv_cache=KvCacheConfig(max_bytes=2**60 if fault == "too large" else None))
     gc.collect()

@@ -67,12 +67,11 @@ def test_a_target_is_refused(spare, refusal, keys, words):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"architectures": ["DFlash2DraftModel"]}, "DFlash2DraftModel"),
-        ({"speculators_model_type": "dflash", "hidden_size": ...}, "the speculators layout"),
-        ({"speculators_model_type": "dflash", "architectures": ["DFlashSpeculator"]}, "the speculators layout"),
-        (WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, "sliding_attention"),
-        (WINDOW | {"max_window_layers": 0}, "sliding_attention"),
-        ({"layer_types": ["sliding_attention"] * 2}, "sliding_attention"),
+        ({"architectures": ["Eagle3DraftModel"]}, "Eagle3DraftModel"),
+        ({"architectures": ["DFlash2DraftModel"]}, "conv_kernel_size in config.json is missing"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "layer_types holds 'linear_attention'"),
+        (WINDOW | {"layer_types": ["sliding_attention"]}, "one entry for each of the 2 layers"),
+        (WINDOW | {"sliding_window": 0}, "sliding_window"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantised weights"),
         ({"sample_from_anchor": True}, "sample_from_anchor"),
         ({"num_target_layers": 4}, "num_target_layers is 4, the target's 3"),
