@@ -12,6 +12,7 @@ from dflash.cache.plan import CachePlan, PoolPlan
 from dflash.cache.recurrent import RecurrentView
 from dflash.ops.address import PageLayout, Rows, map_addresses, move_rows
 from dflash.ops.attention import Mask, paged_attention
+from dflash.ops.echo import Text
 from dflash.ops.rope import HeadSpec, rope_and_cache
 
 
@@ -81,6 +82,10 @@ class PagedCache:
             (slots, plan.request_pages * self.layout.parts), SCRATCH_PAGE, dtype=torch.int32, device=device
         )
         self.lengths = torch.zeros(slots, dtype=torch.int64, device=device)
+
+    def new_text(self) -> Text:
+        """Room for a token at each address."""
+        return Text(self.lengths.new_zeros(self.pool.shape[2]), self.lengths, self.table, self.layout.kernel_page_size)
 
     def reset(self, slots: Tensor, lengths: Tensor) -> None:
         """Forgets the slots' last requests. The new ones start with a cached prefix of these lengths."""

@@ -37,16 +37,17 @@ class Runner:
         self._deterministic = options.deterministic
         table, spec = SlotTable(options.max_batch, self.device), pair.target.spec
         slots, place = options.max_batch + 1, (pair.dtype, self.device)
+        self.shapes = shapes_for(spec, pair.drafter.spec if pair.drafter else None, options)
+        cache, sampler = target_cache(plan, slots, *place, mesh.context), Sampler(slots, spec.vocab_size, self.device)
         speculator = recurrent = None
         if pair.drafter:
             contexts = {pool.window: DraftContext(pool, plan, slots, *place) for pool in plan.paged[1:]}
-            speculator = Speculator(pair.drafter, pair.target, contexts, plan.block_size, mesh.replica)
+            text = cache.new_text() if self.shapes[-1].tree and not pair.drafter.spec.dflash2 else None
+            speculator = Speculator(pair.drafter, pair.target, contexts, plan.block_size, mesh.replica, text)
         if spec.delta and plan.states:
             sizes = spec.recurrent_layers, plan.states.pages, slots, self.max_batch, plan.rows
             recurrent = RecurrentCache(spec.delta, *sizes, *place)
-        cache, sampler = target_cache(plan, slots, *place, mesh.context), Sampler(slots, spec.vocab_size, self.device)
         self.decoder = Decoder(pair.target, cache, table, sampler, speculator, recurrent, mesh.replica)
-        self.shapes = shapes_for(spec, pair.drafter.spec if pair.drafter else None, options)
         self.budget = Budget(self.shapes, plan.block_size, self.device.type == "cuda") if self.shapes[1:] else None
         self.graphs: StepGraphs | None = None
         if self.device.type == "cuda" and mesh.graphs:

@@ -10,6 +10,7 @@ from dflash.engine.shapes import Shape
 from dflash.models.drafter import Drafter
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
+from dflash.ops.echo import Text, favour_echoes
 from dflash.ops.grow import grow_tree
 from dflash.ops.rope import HeadSpec
 from dflash.parallel.group import ALONE, Group
@@ -38,6 +39,7 @@ class Speculator:
     contexts: dict[int | None, DraftContext]  # by window; None is full attention
     block_size: int
     ranks: Group = ALONE  # the first one's drafts hold for all
+    text: Text | None = None  # kept only for trees, and only if the drafter does not score candidates by their parents
 
     @property
     def context(self) -> DraftContext:
@@ -55,9 +57,17 @@ class Speculator:
         hidden = self.hidden(slots, anchors, max_keys).unflatten(0, (len(slots), -1))[:, : shape.rows].flatten(0, 1)
         if shape.tree:
             logprobs, candidates = map(self.ranks.of_first, self.drafter.candidates(self.target, hidden, anchors))
-            return Tree(*grow_tree(logprobs, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1)
+            scores = logprobs
+            if self.text:
+                scores = favour_echoes(logprobs[:, :, 0], candidates, anchors, slots, self.text)
+            return Tree(*grow_tree(scores, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1)
         drafts = self.ranks.of_first(self.drafter.drafts(self.target, hidden, anchors))
         return Tree.chain(torch.cat((anchors[:, None], drafts.clamp(min=0)), dim=1)), (drafts < 0).any(1)
+
+    def note(self, addresses: Tensor, tokens: Tensor) -> None:
+        """Records the tokens whose K/V are at these addresses of the target's pool, so a cached prefix has them too."""
+        if self.text:
+            self.text.tokens[addresses] = tokens
 
     def observe(self, batch: Batch, features: Tensor, counts: Tensor) -> None:
         """Writes the context of all the batch's rows, and keeps the first `counts` of each request."""

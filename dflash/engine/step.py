@@ -66,11 +66,15 @@ class Decoder:
         accepted = accept(tree.tokens, tree.parents, choices.view_as(tree.tokens))
         depth = min(shape.rows, self.speculator.block_size) if self.speculator else 1
         path, counts = accepted.path[:, :depth], accepted.counts.minimum(self.table.room[slots])
-        if tree.depths is not None:  # the path's K/V and features go where a chain would have had them
+        tokens = tree.tokens
+        if tree.depths is not None:  # the path's tokens, K/V and features go where a chain would have had them
             view.keep(path)
             batch, features = Batch.of_blocks(slots, depth, max_keys), _along(path, features).flatten(0, 1)
+            tokens = tokens.gather(1, path)
+        if self.speculator:
+            self.speculator.note(view.addresses.view_as(tree.tokens)[:, :depth], tokens)
         if needs.penalties:
-            self.sampler.penalties.commit(slots, tree.tokens.gather(1, path), counts)
+            self.sampler.penalties.commit(slots, tokens, counts)
         self._commit(batch, view, features, counts, accepted.anchors)
         rows = torch.cat((accepted.counts[:, None], broken[:, None].long(), accepted.tokens[:, :depth], path), dim=1)
         return Result(rows, None if logprobs is None else _along(path, logprobs))
@@ -82,6 +86,8 @@ class Decoder:
         """
         view = self._view(batch, Mask())
         hidden, features = self.target(tokens, view.positions, view, self.taps)
+        if self.speculator:
+            self.speculator.note(view.addresses, tokens)
         last = batch.starts[1:] - 1
         chosen, logprobs = self._choose(hidden[last], batch.slots, view.positions[last], needs)
         self._commit(batch, view, features, batch.starts.diff(), known.where(known >= 0, chosen.clamp(min=0)))

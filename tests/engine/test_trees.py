@@ -1,6 +1,6 @@
 """Trees, and shapes that change from step to step, give the target's own text and keep the draft context whole."""
 
-from itertools import product
+from itertools import pairwise, product
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import torch
 from dflash import KvCacheConfig, OptionError, SamplingParams
 from dflash.cache.paged import PagedView
 from dflash.engine.speculator import Speculator
+from dflash.ops.echo import BONUS, DOUBT
 from tests.support import faults, tiny
 from tests.support.oracles import assert_idle, plain, solo, trace, traces
 from tests.support.reference_drafter import reference_draft_logits, reference_trace
@@ -22,8 +23,11 @@ def tree_trace(pair, prompt, count, rows):
     tokens, emitted = plain(pair.target, prompt, count), []
     paths = [path for depth in range(4) for path in product(range(6), repeat=depth)]
     while (done := 1 + sum(emitted)) < count:
-        scores = reference_draft_logits(pair, prompt + tokens[:done]).log_softmax(-1).tolist()
-        kept = sorted(paths, key=lambda path: -sum(scores[depth][token] for depth, token in enumerate(path)))[:rows]
+        text = prompt + tokens[:done]
+        seen = torch.tensor([[(parent, child) in pairwise(text) for child in range(6)] for parent in range(6)])
+        scores = (reference_draft_logits(pair, text)[:, None] + BONUS * seen).log_softmax(-1) - DOUBT
+        sums = {path: sum(scores[d, a, b] for d, (a, b) in enumerate(pairwise((text[-1], *path)))) for path in paths}
+        kept = sorted(paths, key=lambda path: -float(sums[path]))[:rows]
         emitted.append(1 + max(len(path) for path in kept if list(path) == tokens[done : count - 1][: len(path)]))
     return tokens, emitted
 
@@ -34,6 +38,19 @@ def test_a_padded_batch_equals_the_reference(windowed_pair, device, rows):
     done = windowed_pair.engine(device=device, speculation="tree", tree_size=rows).generate(PROMPTS, PARAMS)
     assert traces(done) == [tree_trace(windowed_pair, prompt, 30, rows) for prompt in PROMPTS]
     assert {count for out in done for count in out.drafted} == {rows - 1}
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_a_cached_prefix_and_a_reused_slot_give_the_same_trees(pair, monkeypatch, planted):
+    cache = KvCacheConfig(page_size=4, kernel_page_size=2)
+    engine = pair.engine(speculation="tree", tree_size=4, max_batch=1, kv_cache=cache)
+    if planted:
+        monkeypatch.setattr(Speculator, "note", lambda self, addresses, tokens: None)
+    first, _ = engine.generate(PROMPTS[:2], SamplingParams(max_tokens=12))
+    prompt = PROMPTS[0] + first.token_ids
+    (second,) = engine.generate([prompt], PARAMS)
+    assert engine.stats().prefix_hit_tokens > len(PROMPTS[0])
+    assert (trace(second) == tree_trace(pair, prompt, 30, 4)) != planted
 
 
 def test_a_tree_accepts_more_than_the_chain(pair):
