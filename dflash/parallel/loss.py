@@ -19,7 +19,7 @@ _LAST_WORDS_SECONDS = 5.0  # the host's own timeout comes first, and raises
 
 
 class LostRankError(RankError):
-    """The ranks can no longer talk to each other."""
+    """The ranks have lost contact with each other."""
 
 
 def _lost(cause: str) -> LostRankError:
