@@ -33,11 +33,12 @@ def test_the_step_reads_nothing_back(any_pair, needs):
 
 
 @pytest.mark.kernel
-def test_kernels_give_the_tokens_and_acceptance_of_the_torch_forms(pair, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"speculation": "tree", "tree_size": 5}], ids=["chain", "tree"])
+def test_kernels_give_the_tokens_and_acceptance_of_the_torch_forms(pair, monkeypatch, options):
     params = [replace(own, max_tokens=5) for own in MIXED[:3]]
-    wanted = solo(pair, PROMPTS[:3], params)
+    wanted = solo(pair, PROMPTS[:3], params, **options)
     monkeypatch.setattr("dflash.ops.dispatch.use_kernel", lambda tensor: True)
-    assert traces(pair.engine(device=DEVICE.type, max_batch=4).generate(PROMPTS[:3], params)) == wanted
+    assert traces(pair.engine(device=DEVICE.type, max_batch=4, **options).generate(PROMPTS[:3], params)) == wanted
 
 
 def breathe(engine):

@@ -53,6 +53,15 @@ def test_a_cached_prefix_and_a_reused_slot_give_the_same_trees(pair, monkeypatch
     assert (trace(second) == tree_trace(pair, prompt, 30, 4)) != planted
 
 
+def test_preemption_leaves_the_trees_as_they_were(pair):
+    options = {"speculation": "tree", "tree_size": 4}
+    pools = pair.engine(**options, kv_cache=KvCacheConfig(page_size=4))._core.plan.pools
+    cache = KvCacheConfig(18 * sum(pool.page_bytes for pool in pools), page_size=4)
+    engine = pair.engine(**options, max_seq_len=48, kv_cache=cache)
+    assert traces(engine.generate(PROMPTS, PARAMS)) == solo(pair, PROMPTS, PARAMS, **options)
+    assert engine.stats().preemptions > 0
+
+
 def test_a_tree_accepts_more_than_the_chain(pair):
     chains, trees = (pair.engine(speculation=kind).generate(PROMPTS, PARAMS) for kind in ("chain", "tree"))
     assert all(tree.acceptance_length > chain.acceptance_length for tree, chain in zip(trees, chains, strict=True))

@@ -30,12 +30,14 @@ def by_softmax(logits, candidates, text):
 
 
 @both_forms
-@pytest.mark.parametrize("k", [3, 16])
-def test_a_pair_from_the_requests_recent_text_gains(form, monkeypatch, k):
+@pytest.mark.parametrize(("k", "broadcast"), [(3, False), (16, False), (3, True)])
+def test_a_pair_from_the_requests_recent_text_gains(form, monkeypatch, k, broadcast):
     monkeypatch.setattr(echo, "WINDOW", 300)
     texts = [noise(length, VOCABULARY, seed=1).argmax(1).tolist() for length in (0, 1, 90, 300, 700)]
     slots, logits = [4, 2, 0, 3, 1], noise(5, 1 + DEPTH, VOCABULARY)
     logprobs, candidates = (part[:, 1:] for part in logits.log_softmax(-1).topk(k))
+    if broadcast:  # to other ranks, which leaves a copy for each parent
+        logprobs = logprobs[:, :, None].repeat(1, 1, k, 1)[:, :, 0]
     anchors = candidates[:, 1, 0].tolist()
     for slot, own in zip(slots, candidates.tolist(), strict=True):
         texts[slot][-1:] = own[0][:1] * bool(texts[slot])  # so the pair that ends in the anchor is asked for

@@ -21,7 +21,8 @@ def _tokens_at(tokens, pages, position, length, other, PAGE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["table_stride"])
 def _echo(
-    logprobs, candidates, anchors, slots, tokens, lengths, table, out, logprob_stride, candidate_stride, table_stride,
+    logprobs, candidates, anchors, slots, tokens, lengths, table, out,
+    request_stride, depth_stride, candidate_stride, table_stride,
     WINDOW: tl.constexpr, PAGE: tl.constexpr, K: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program for each request and depth. A product of matches counts each pair of a parent and a child."""
@@ -39,7 +40,8 @@ def _echo(
         before = parents[:, None] == _tokens_at(tokens, pages, position, length, -1, PAGE)[None, :]
         after = _tokens_at(tokens, pages, position + 1, length, anchor, PAGE)[:, None] == children[None, :]
         pairs = tl.dot(before.to(tl.float16), after.to(tl.float16), pairs)
-    scores = tl.load(logprobs + request * logprob_stride + depth * K + k, k < K, other=float("-inf"))[None, :]
+    logprobs += request * request_stride + depth * depth_stride
+    scores = tl.load(logprobs + k, k < K, other=float("-inf"))[None, :]
     seen = (pairs > 0).to(tl.float32)
     scores = scores + seen * BONUS - tl.log(1 + tl.sum(tl.exp(scores) * seen, 1) * GROWTH)[:, None] - DOUBT
     at = ((request * tl.num_programs(1) + depth) * K + k[:, None]) * K + k[None, :]
@@ -51,7 +53,7 @@ def favour_echoes(logprobs: Tensor, candidates: Tensor, anchors: Tensor, slots: 
     out = logprobs.new_empty(requests, depth, k, k, dtype=torch.float32)
     _echo[requests, depth](
         logprobs, candidates, anchors, slots, text.tokens, text.lengths, text.table, out,
-        logprobs.stride(0), candidates.stride(0), text.table.stride(0),
+        *logprobs.stride()[:2], candidates.stride(0), text.table.stride(0),
         WINDOW=echo.WINDOW, PAGE=text.page_size, K=k, BK=max(16, padded(k)), **chained(anchors.device),
     )  # fmt: skip
     return out
