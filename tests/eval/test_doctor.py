@@ -150,6 +150,13 @@ def test_shifted_taps_in_the_config_are_the_checkpoints(doctor, trained_pair, tm
     assert f"Set target_layer_ids to {list(TAPS)}" in str(diagnosis)
 
 
+@pytest.mark.parametrize(("prompts", "tokens"), [(4, 2), (20, 3)])
+def test_short_answers_are_not_held_against_the_drafter(doctor, prompts, tokens):
+    diagnosis = doctor(prompts, replace(PARAMS, max_tokens=tokens))
+    assert found(diagnosis) == {}
+    assert diagnosis.findings[-1].evidence.startswith("not judged")
+
+
 def test_a_drafter_that_is_never_right_is_the_checkpoints(doctor, trained_pair, tmp_path):
     draft = copy_with(trained_pair.draft, tmp_path / "draft", lambda tensors: tensors["norm.weight"].neg_())
     assert found(doctor(3, replace(PARAMS, max_tokens=16), draft=draft)) == {"floor": "checkpoint"}

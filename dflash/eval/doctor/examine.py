@@ -26,6 +26,7 @@ from dflash.request import SamplingParams
 Prompts = Sequence[PromptRecord | str] | str | os.PathLike[str] | None
 
 WORST, OTHERS = 16, 48  # the requests that are replayed
+_LEAST_TOKENS, _LEAST_MEAN_TOKENS = 32, 8  # in all and in an answer; with fewer, the answers' ends cap acceptance
 
 
 def diagnose(
@@ -93,8 +94,13 @@ def _judge_workload(
     experiments: Experiments, evidence: Evidence, reference: Sequence[PromptRecord] | None
 ) -> list[Finding]:
     """Acceptance near the floor is the checkpoint's fault only if no experiment lifts it."""
+    requests = experiments.run.requests
+    tokens = sum(len(request.token_ids) for request in requests)
+    if tokens < max(_LEAST_TOKENS, _LEAST_MEAN_TOKENS * len(requests)):
+        found = f"not judged: {tokens} tokens in {len(requests)} answers are too few; raise max_tokens, or add prompts"
+        return [Finding("workload", found)]
     findings = list(experiments.findings(evidence, reference))
-    floor = floor_finding(pooled(experiments.run.requests) or 1, experiments.figures)
+    floor = floor_finding(pooled(requests) or 1, experiments.figures)
     return [floor] if floor.cause == "checkpoint" else [floor, *findings]
 
 
