@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dflash.config import DEFAULT_TARGET
 
+DEFAULT_NAME = "default"  # stands for the folder below
 DEFAULT_DRAFTER = str(Path(__file__).with_name("default_drafter"))
 
 

@@ -5,10 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from dflash import Engine, SamplingParams, known
+from dflash import Engine, OptionError, SamplingParams, known
 from dflash.config import DEFAULT_TARGET
 from dflash.eval import evaluate
+from dflash.models.source import Source
 from dflash.prompts import load_prompts
+from dflash.train.options import TrainOptions
 from tests.support.peer import PeerJob, run_peer
 
 
@@ -20,6 +22,14 @@ def engine():
 
 def test_it_fits_in_25_megabytes():
     assert sum(file.stat().st_size for file in Path(known.DEFAULT_DRAFTER).iterdir()) <= 25_000_000
+
+
+def test_it_has_a_name_for_other_targets_and_for_training(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert Source("default", "drafter").folder == Path(known.DEFAULT_DRAFTER)
+    assert TrainOptions("prompts.txt", "out", init="auto").init == known.DEFAULT_DRAFTER
+    with pytest.raises(OptionError, match="no drafter is known for me/mine"):
+        TrainOptions("prompts.txt", "out", model="me/mine", init="auto")
 
 
 @pytest.mark.hub
@@ -35,5 +45,5 @@ def test_the_authors_package_emits_the_same(engine):
 @pytest.mark.hub
 def test_a_run_does_not_record_where_the_package_is_installed(engine):
     settings = evaluate(engine, ["Hello"], SamplingParams(max_tokens=2)).settings
-    assert settings["draft"]["name"] == "default drafter"
+    assert settings["draft"]["name"] == "default"
     assert str(Path(known.DEFAULT_DRAFTER).parent) not in json.dumps(settings)

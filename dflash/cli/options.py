@@ -41,7 +41,6 @@ SAMPLING_FLAGS = (
     Flag("stop", TEXT, "End before this text. Can be repeated.", many=True),
     Flag("stop_token_ids", INTEGER, "End at any of these tokens, such as 2,7.", many=True),
     Flag("ignore_eos", SWITCH, "Go on past the end-of-sequence token."),
-    Flag("logprobs", INTEGER, "Report this many of the likeliest tokens at each position."),
     Flag("repetition_penalty", NUMBER, "Divides the logits of tokens that occurred; 1 is off."),
     Flag("presence_penalty", NUMBER, "Lowers the logits of tokens in the answer so far; 0 is off."),
     Flag("frequency_penalty", NUMBER, "The same, for each time they occurred."),

@@ -73,6 +73,7 @@ def _by_content(hashes: Mapping[str, str | None]) -> list[str]:
 def _binding(settings: Mapping[str, Any]) -> dict[str, Any]:
     """A sampling option that a file lacks was added after it, and so had its default."""
     sampling = asdict(SamplingParams()) | (settings.get("sampling") or {})
+    del sampling["logprobs"]  # it changes no token
     return {
         "the target model's hash": _hash(settings, "model"),
         **{label: settings.get(key) for key, label in _MUST_AGREE.items()},

@@ -81,7 +81,7 @@ def _with_lists(entries: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _checkpoint(name: str, role: str) -> dict[str, str]:
     """The default drafter's folder is a detail of the installation, so a run does not record it."""
-    shown = "default drafter" if name == known.DEFAULT_DRAFTER else name
+    shown = known.DEFAULT_NAME if name == known.DEFAULT_DRAFTER else name
     return {"name": shown, "hash": checkpoint_hash(Source(name, role))}
 
 

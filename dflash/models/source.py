@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_c
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
+from dflash import known
 from dflash.errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"
@@ -26,6 +27,8 @@ class Source:
         self.name = name
         self.label = f"the {role} {name}"
         path = Path(name).expanduser()
+        if role == "drafter" and name == known.DEFAULT_NAME and not path.is_dir():
+            path = Path(known.DEFAULT_DRAFTER)
         try:
             self.local = path.is_dir()
             is_file = path.is_file()

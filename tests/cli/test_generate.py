@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash import Engine, KvCacheConfig, SamplingParams, __version__
-from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS
+from dflash.cli.commands.generate import COMMAND
 from dflash.config import EngineOptions
 
 PARAMS = SamplingParams(max_tokens=30)
@@ -52,7 +52,18 @@ def test_without_a_drafter_and_without_a_step(cli, pair):
 
 def test_every_option_has_a_flag():
     names = {option.name for kind in (EngineOptions, KvCacheConfig, SamplingParams) for option in fields(kind)}
-    assert {flag.key for flag in ENGINE_FLAGS + SAMPLING_FLAGS} == names - {"kv_cache"}
+    assert {flag.key for flag in COMMAND.flags} >= names - {"kv_cache"}
+
+
+def test_logprobs_are_listed_by_generate_and_refused_by_eval(cli, pair):
+    (done,) = pair.engine().generate(["abc"], SamplingParams(max_tokens=3, logprobs=2))
+    out = cli("generate", "abc", "--raw", *pair.flags, "--max-tokens", 3, "--logprobs", 2)[1]
+    for line, token, entry in zip(out.splitlines()[-3:], done.token_ids, done.logprobs, strict=True):
+        letters, figures = zip(*(cell.split() for cell in line.split("\t")), strict=True)
+        assert letters == tuple(repr(chr(97 + own)) for own in (token, *entry.top))
+        assert [*map(float, figures)] == pytest.approx([entry.logprob, *entry.top.values()], abs=1e-3)
+    code, _, err = cli("eval", *pair.flags, "--logprobs", 2)
+    assert (code, "--logprobs" in err) == (2, True)
 
 
 @pytest.mark.parametrize(

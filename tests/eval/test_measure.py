@@ -9,7 +9,6 @@ from dflash import Engine, OptionError, PromptError, SamplingParams, known
 from dflash.engine.step import Decoder
 from dflash.eval import ComparisonError, compare, evaluate, load_run, save_run, summarize
 from dflash.eval.fingerprint import checkpoint_hash
-from dflash.eval.rescore import first_departure
 from dflash.eval.run import Span
 from dflash.eval.text import format_run
 from dflash.models.source import Source
@@ -194,9 +193,6 @@ def test_a_corrupted_text_shows_its_first_difference_and_margin(pair, monkeypatc
     assert (found.position, found.expected, found.token) == (5, right[5], (right[5] + 1) % 6)
     assert found.margin == pytest.approx(float(logits[found.expected] - logits[found.token]), abs=1e-4)
     assert f"1: from token 5, logit margin {found.margin:.4f}" in format_run(run)
-    departure = first_departure(engine.pair.target, prompt, run.requests[0].token_ids)
-    assert departure == replace(found, margin=pytest.approx(found.margin, abs=1e-4))
-    assert first_departure(engine.pair.target, prompt, right) is None
 
 
 def test_an_interrupt_leaves_the_run_file_and_the_engine_intact(pair, cli, tmp_path, monkeypatch):

@@ -2,9 +2,10 @@
 
 import sys
 import time
+from collections.abc import Callable
 
 from dflash.cli.command import Command, Given
-from dflash.cli.flags import SWITCH, TEXT, Flag
+from dflash.cli.flags import INTEGER, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
 from dflash.errors import CheckpointError, OptionError, PromptError
 from dflash.request import Completion
@@ -13,6 +14,7 @@ _FLAGS = (
     Flag("raw", SWITCH, "Continue the text as it is, with no chat template."),
     Flag("system", TEXT, "A system message."),
     Flag("thinking", SWITCH, "The chat template's thinking mode. Default: the template's own."),
+    Flag("logprobs", INTEGER, "Then list each token's log-probability, and this many of the likeliest tokens."),
 )
 
 
@@ -42,6 +44,13 @@ def generate(given: Given) -> None:
                 if piece.completion.finish_reason == "error":
                     raise CheckpointError("the target's logits are not finite: its weights are damaged or overflow")
                 print(f"\n{_figures(piece.completion, time.perf_counter() - first)}")
+                _print_logprobs(piece.completion, engine.pair.tokenizer.decode)
+
+
+def _print_logprobs(completion: Completion, decode: Callable[[list[int]], str]) -> None:
+    for token, entry in zip(completion.token_ids, completion.logprobs or (), strict=False):
+        scored = (token, entry.logprob), *entry.top.items()
+        print(*(f"{decode([own])!r} {logprob:.3f}" for own, logprob in scored), sep="\t")
 
 
 def _figures(completion: Completion, seconds: float) -> str:

@@ -23,7 +23,7 @@ _FLAGS = (
     Flag("answer_workers", INTEGER, "Processes that write answers on each device. Default: 1."),
     Flag("answers_only", SWITCH, "Stop when the answers are written."),
     Flag("max_batch", INTEGER, "Answers that each worker writes at once."),
-    Flag("init", NAME_OR_PATH, "A drafter to adapt, in place of random weights."),
+    Flag("init", NAME_OR_PATH, "A drafter to adapt, in place of random weights; auto takes the known one."),
     Flag("block_size", INTEGER, "The anchor and its drafts. Default: 16, or that of --init."),
     Flag("layers", INTEGER, "The drafter's layers. Default: 5, or fewer for a shallow target."),
     Flag("intermediate_size", INTEGER, "The width of its feed-forward. Default: the target's."),
