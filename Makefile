@@ -6,7 +6,7 @@ PEER := dflash==0.1.0
 
 # The default pair answers a question, and is then timed against plain decoding on a maths, a code and a chat prompt.
 demo: .venv/installed
-	$(BIN)/dflash generate "Tom has 3 boxes of 12 pencils and gives away 9 pencils. How many are left? Go step by step."
+	$(BIN)/dflash generate "Write a Python function that checks whether a number is prime."
 	$(BIN)/dflash eval --limit 3 --max-batch 1 --speedup
 
 test: lint .peer/installed

@@ -1,4 +1,4 @@
-# The recipe of the default drafter, for one H100. docs/train.md says how to make the prompt file.
+# The recipe of the default drafter, for one H200. docs/train.md says how to make the prompt file.
 #   dflash train --config configs/train-default.yaml --prompts prompts.jsonl --out drafter
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from dflash.bench.shapes import shape_spec
+from dflash.cli.script import run_script
 from dflash.config import EngineOptions
 from dflash.models.draft_spec import draft_spec
 from dflash.models.export import drafter_config
@@ -122,4 +123,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

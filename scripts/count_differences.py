@@ -6,11 +6,11 @@ Exits with 1 if any token differs, or any request's `emitted` between batch size
 """
 
 import argparse
-import sys
 from dataclasses import replace
 from itertools import product, zip_longest
 
 from dflash import Engine, SamplingParams
+from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.models.pair import PairSpec, placement
 from dflash.prompts import load_prompts
@@ -53,4 +53,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run_script(main)

@@ -8,11 +8,11 @@ The runs are saved as lines of `runs-N.jsonl`, the baseline first. Each line is 
 import argparse
 import json
 import random
-import sys
 from dataclasses import replace
 from pathlib import Path
 
-from dflash import DFlashError, Engine, SamplingParams
+from dflash import Engine, SamplingParams
+from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval import Run, check, evaluate
 from dflash.eval.run_file import FORMAT_VERSION
@@ -83,8 +83,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except DFlashError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_script(main)

@@ -7,10 +7,10 @@ question's message. Decoding is greedy, with a chain. The exit code is 1 if a sh
 """
 
 import argparse
-import sys
 from itertools import cycle
 
-from dflash import DFlashError, Engine, SamplingParams
+from dflash import Engine, SamplingParams
+from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET
 from dflash.prompts import load_prompts
 
@@ -71,8 +71,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except DFlashError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_script(main)

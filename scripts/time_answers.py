@@ -90,4 +90,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--worker"]:
         print(other(json.load(sys.stdin)))
     else:
-        main()
+        from dflash.cli.script import run_script
+
+        run_script(main)

@@ -14,6 +14,7 @@ from itertools import cycle, islice
 
 from dflash import Completion, Engine, KvCacheConfig, SamplingParams
 from dflash.bench.shapes import shape_spec
+from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.prompts import load_prompts
@@ -66,4 +67,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_script(main)

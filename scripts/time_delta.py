@@ -7,6 +7,7 @@ the new state. The shape is Qwen3.5-4B's, in bfloat16. Times are by the wall clo
 prefill, so they are the longer of the launches and the GPU's work. Exit codes: 0 fine, 1 they disagree, 2 cannot run.
 """
 
+import argparse
 import statistics
 import sys
 import time
@@ -83,6 +84,7 @@ def seconds_of(work: Callable[[], object], calls: int) -> float:
 
 
 def main() -> int:
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     if not torch.cuda.is_available() or not find_spec("fla"):
         print("this needs a GPU and the package fla-core", file=sys.stderr)
         return 2

@@ -13,7 +13,6 @@ import asyncio
 import json
 import multiprocessing
 import random
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -21,7 +20,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-from dflash import DFlashError, SamplingParams
+from dflash import SamplingParams
+from dflash.cli.script import run_script
 from dflash.config import EngineOptions
 
 if TYPE_CHECKING:  # the clients' processes import this file too, and need no torch
@@ -163,8 +163,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except DFlashError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+    run_script(main)

@@ -27,6 +27,7 @@ class Command:
     flags: Sequence[Flag]
     arguments: dict[str, str] = field(default_factory=dict)  # name: help
     on_ranks: bool = True  # under `torchrun`, see `run_on_ranks`; False for one that has no ranks, or its own
+    passed_over: Sequence[Flag] = ()  # a config file may hold these, for the other commands that read it
 
     def register(self, app: typer.Typer) -> None:
         def callback(**typed: Any) -> None:
@@ -49,7 +50,7 @@ class Command:
     def _merge(self, typed: dict[str, Any]) -> Given:
         given = {}
         if typed["config"] is not None:
-            given = read_config(_CONFIG.parse([typed["config"]], _CONFIG.name), self.flags)
+            given = read_config(_CONFIG.parse([typed["config"]], _CONFIG.name), (*self.flags, *self.passed_over))
         for flag in self.flags:
             value = typed[flag.key]
             if flag.none_help and typed[f"no_{flag.key}"]:

@@ -81,6 +81,8 @@ class PairSpec:
         tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
         stored = replace(self, draft=self._draft_as_stored())
         target, drafter = stored.on_meta(ranks)
+        if device.type == "cpu":
+            _check_memory(dtype, target, drafter)
         wholes = (target, drafter) if ranks.alone else stored.on_meta()
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
@@ -106,6 +108,16 @@ class PairSpec:
         names = self.draft_source.tensor_names()
         maps = draft.token_maps or tuple(name for name in ("d2t", "t2d") if name in names)
         return replace(draft, own_embedding="embed_tokens.weight" in names, token_maps=maps)
+
+
+def _check_memory(dtype: torch.dtype, *models: Target | Drafter | None) -> None:
+    """A GPU raises an error when it is full, where the system would kill the process."""
+    needed = dtype.itemsize * sum(weight.numel() for model in filter(None, models) for weight in model.parameters())
+    if needed > (memory := psutil.virtual_memory().total):
+        raise OptionError(
+            f"the weights take {needed:,} bytes in {str(dtype).removeprefix('torch.')}, and this machine has "
+            f"{memory:,}; use a GPU, a smaller dtype or a smaller model"
+        )
 
 
 def _pack(target: Target, drafter: Drafter | None) -> None:

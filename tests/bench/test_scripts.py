@@ -58,3 +58,11 @@ def test_time_peer(pair, tmp_path):
     result = json.loads((tmp_path / "peer.json").read_text())
     assert [result[key] for key in ("version", "dtype", "rows", "context", "steps")] == ["0.1.0", "bfloat16", 4, 20, 3]
     assert 0 < result["step_ms"] <= result["step_ms_p90"]
+
+
+@pytest.mark.parametrize("name", ["count_differences", "time_auto", "time_answers"])
+def test_bad_input_gets_one_message(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--model", "./absent"])
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(SCRIPTS / f"{name}.py", run_name="__main__")
+    assert capsys.readouterr().err == "error: the target ./absent: there is no such folder\n"

@@ -104,3 +104,9 @@ def test_the_plan_is_what_an_engine_allocates(tmp_path, cache):
     assert size.target_bytes == sum(weight.nbytes for weight in engine.pair.target.parameters())
     drafter = engine.pair.drafter
     assert size.drafter_bytes == sum(w.nbytes for w in (*drafter.parameters(), drafter.context_projection()[0]))
+
+
+def test_it_reads_the_config_file_of_generate(cli, pair, tmp_path):
+    (file := tmp_path / "run.yaml").write_text("max_batch: 3\nmax_tokens: 5\n")
+    code, out, _ = cli("plan", *pair.flags, "--config", file)
+    assert (code, "max_batch is 3" in out) == (0, True)

@@ -1,6 +1,7 @@
 """A key of `config.json` that would change the result is honoured, or refused by name."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -144,3 +145,10 @@ def test_configs_saved_by_a_windows_editor(pair, spare, encoding):
 def test_auto_asks_for_a_drafter(pair):
     with pytest.raises(OptionError, match=r"no drafter is known.*--draft.*--no-draft"):
         pair.engine(draft="auto")
+
+
+def test_weights_that_outgrow_the_memory_are_refused_before_they_load(pair, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=1000))
+    monkeypatch.delattr("dflash.models.pair.load_weights")
+    with pytest.raises(OptionError, match=r"the weights take .* in float32, and this machine has 1,000"):
+        pair.engine()

@@ -3,7 +3,7 @@
 from dflash import checks
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import NUMBER, Flag
-from dflash.cli.options import ENGINE_FLAGS, engine_options
+from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options
 
 _GIB = 2**30
 _GPU = Flag("gpu_memory", NUMBER, "Plan for a GPU with this many GiB free. Default: this machine's device.")
@@ -48,4 +48,4 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-COMMAND = Command(plan, (_GPU, *ENGINE_FLAGS), on_ranks=False)
+COMMAND = Command(plan, (_GPU, *ENGINE_FLAGS), on_ranks=False, passed_over=SAMPLING_FLAGS)
