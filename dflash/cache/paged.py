@@ -84,8 +84,9 @@ class PagedCache:
         self.lengths = torch.zeros(slots, dtype=torch.int64, device=device)
 
     def new_text(self) -> Text:
-        """Room for a token at each address."""
-        return Text(self.lengths.new_zeros(self.pool.shape[2]), self.lengths, self.table, self.layout.kernel_page_size)
+        """Room for a token at each address, and after those for the padding's address of -1."""
+        tokens = self.lengths.new_zeros(self.pool.shape[2] + 1)
+        return Text(tokens, self.lengths, self.table, self.layout.kernel_page_size)
 
     def reset(self, slots: Tensor, lengths: Tensor) -> None:
         """Forgets the slots' last requests. The new ones start with a cached prefix of these lengths."""

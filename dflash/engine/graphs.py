@@ -1,15 +1,18 @@
-"""Batch buckets, and a CUDA graph of the step for each."""
+"""CUDA graphs: of the step for each batch bucket, and of prefill for each padded size."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from dflash.engine.prefill import PassInputs, PassSize, run_pass
 from dflash.engine.shapes import Shape
-from dflash.engine.step import Result
+from dflash.engine.step import Decoder, Result
+from dflash.engine.transfer import stage, upload
 from dflash.sampling.sampler import Needs
 
 
@@ -23,7 +26,7 @@ def bucket_for(requests: int, max_batch: int) -> int:
 @dataclass(frozen=True)
 class _Captured:
     graph: torch.cuda.CUDAGraph
-    slots: Tensor
+    inputs: list[Tensor]
     result: Result
 
     def replay(self) -> Result:
@@ -31,45 +34,59 @@ class _Captured:
         return self.result
 
 
-class StepGraphs:
+class Graphs:
     """Captures a graph when it is first needed. All share one pool of memory, so a result must be copied
     before the next replay."""
 
-    def __init__(self, step: Callable[[Tensor, Shape, Needs], Result], dummy_slot: int, device: torch.device) -> None:
-        self._step, self._dummy_slot, self._device = step, dummy_slot, device
+    def __init__(self, decoder: Decoder, max_keys: int, device: torch.device) -> None:
+        self._decoder, self._max_keys, self._device = decoder, max_keys, device
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(device)
-        self._captured: dict[tuple[int, Shape, Needs], _Captured] = {}
+        self._steps: dict[tuple[int, Shape, Needs], _Captured] = {}
+        self._prefills: dict[tuple[PassSize, Needs], _Captured] = {}
 
-    def prepare(self, slots: Tensor, shape: Shape, needs: Needs) -> Callable[[], Result]:
-        """Returns what runs the step. `slots` is in pinned host memory."""
+    def step(self, slots: Sequence[int | None], shape: Shape, needs: Needs) -> Callable[[], Result]:
+        """Returns what runs the step."""
         key = len(slots), shape, needs
-        if key not in self._captured:
-            self._captured[key] = self._capture(*key)
-        captured = self._captured[key]
-        captured.slots.copy_(slots, non_blocking=True)
-        return captured.replay
+        if key not in self._steps:
+            run = partial(self._decoder.step, shape=shape, needs=needs, max_keys=self._max_keys)
+            self._steps[key] = self._capture(run, [[self._decoder.table.dummy_slot] * len(slots)])
+        return self._load(self._steps[key], [slots])
+
+    def prefill(self, inputs: PassInputs, needs: Needs) -> Callable[[], Result]:
+        """Returns what runs the pass."""
+        key = inputs.size, needs
+        if key not in self._prefills:
+            run = partial(run_pass, self._decoder, needs, self._max_keys)
+            self._prefills[key] = self._capture(run, PassInputs.of([], inputs.size, self._decoder.table.dummy_slot))
+        return self._load(self._prefills[key], inputs)
 
     def release(self) -> None:
         """NCCL cannot shut down while a graph holds one of its collectives, whoever still refers to that graph."""
         torch.cuda.synchronize(self._device)
-        while self._captured:
-            self._captured.popitem()[1].graph.reset()
+        for graphs in (self._steps, self._prefills):
+            while graphs:
+                graphs.popitem()[1].graph.reset()
 
-    def _capture(self, size: int, shape: Shape, needs: Needs) -> _Captured:
-        slots = torch.full((size,), self._dummy_slot, device=self._device)
-        # One eager run compiles the kernels and makes the constants. On the dummy slot it disturbs no request.
-        self._step(slots, shape, needs)
+    def _load(self, captured: _Captured, values: Iterable[Sequence[int | None]]) -> Callable[[], Result]:
+        for tensor, own in zip(captured.inputs, values, strict=True):
+            tensor.copy_(stage(own, self._device), non_blocking=True)
+        return captured.replay
+
+    def _capture(self, run: Callable[..., Result], padding: Iterable[Sequence[int]]) -> _Captured:
+        inputs = [upload(values, self._device) for values in padding]
+        # One eager run compiles the kernels and makes the constants. On padding alone it disturbs no request.
+        run(*inputs)
         graph = torch.cuda.CUDAGraph()
         # `torch.cuda.graph` would also empty the allocator's cache, which stalls running requests.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream), _no_garbage_collection():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                result = self._step(slots, shape, needs)
+                result = run(*inputs)
             finally:
                 graph.capture_end()
-        return _Captured(graph, slots, result)
+        return _Captured(graph, inputs, result)
 
 
 @contextmanager

@@ -3,29 +3,29 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
 
-from dflash.cache.paged import Batch, DraftContext
+from dflash.cache.paged import DraftContext
 from dflash.cache.plan import CachePlan
 from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
 from dflash.cache.spread import target_cache
 from dflash.config import EngineOptions
 from dflash.engine.budget import Budget
-from dflash.engine.graphs import StepGraphs, bucket_for
+from dflash.engine.graphs import Graphs, bucket_for
 from dflash.engine.launch import Download, Launch, Stopwatch
+from dflash.engine.prefill import PassInputs, PassSize, padded_sizes, run_pass
 from dflash.engine.shapes import PLAIN, Shape, shapes_for
 from dflash.engine.sizing import largest_batch
 from dflash.engine.speculator import Speculator
 from dflash.engine.state import Request
 from dflash.engine.step import Decoder, Result
-from dflash.engine.transfer import stage, upload
+from dflash.engine.transfer import upload
 from dflash.engine.work import Admission, Chunk, Work
 from dflash.models.pair import Pair
-from dflash.ops.dispatch import same_bits
+from dflash.ops.dispatch import HAS_TRITON, same_bits
 from dflash.parallel.mesh import SINGLE, Mesh
 from dflash.sampling.penalties import penalties_of
 from dflash.sampling.sampler import Needs, Sampler
@@ -49,10 +49,12 @@ class Runner:
             recurrent = RecurrentCache(spec.delta, *sizes, *place)
         self.decoder = Decoder(pair.target, cache, table, sampler, speculator, recurrent, mesh.replica)
         self.budget = Budget(self.shapes, plan.block_size, self.device.type == "cuda") if self.shapes[1:] else None
-        self.graphs: StepGraphs | None = None
+        self.graphs: Graphs | None = None
+        self.pass_sizes: list[PassSize] = []
         if self.device.type == "cuda" and mesh.graphs:
-            step = partial(self.decoder.step, max_keys=plan.max_seq_len + plan.rows)
-            self.graphs = StepGraphs(step, table.dummy_slot, self.device)
+            self.graphs = Graphs(self.decoder, plan.max_seq_len + plan.rows, self.device)
+            if HAS_TRITON:  # the torch forms of prefill read their rows back to the host
+                self.pass_sizes = padded_sizes(options.max_prefill_tokens, self.max_batch)
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
@@ -61,7 +63,7 @@ class Runner:
             yield
 
     def launch(self, work: Work) -> list[Launch]:
-        """Decoding goes first, so that the device is busy while the host launches prefill kernel by kernel."""
+        """Decoding goes first, so that the device is busy while the host launches a long prefill kernel by kernel."""
         launches = []
         with self._on_device():
             if work.admitted:
@@ -84,7 +86,7 @@ class Runner:
             self.budget.observe(launch.shape, counts, paths)
 
     def warm_up(self, sampled: bool) -> None:
-        """Captures and times every bucket's graphs, largest first, so that the smaller ones reuse its memory."""
+        """Captures the graphs and times the steps, largest first, so that the smaller ones reuse that memory."""
         with self._on_device():
             for size in sorted({bucket_for(n + 1, self.max_batch) for n in range(self.max_batch)}, reverse=True):
                 for shape in reversed(self.budget.likely(size) if self.budget else self.shapes):
@@ -92,6 +94,8 @@ class Runner:
                     step()  # a graph's first replay is slow
                     if self.budget and (stopwatch := step()[1]):
                         self.budget.time(size, shape, stopwatch.seconds())
+            for padded in reversed(self.pass_sizes):
+                self._pass([], padded, Needs(sampled))
 
     def _admit(self, admitted: list[Admission]) -> None:
         sampler, requests = self.decoder.sampler, [admission.request for admission in admitted]
@@ -124,19 +128,22 @@ class Runner:
         self, slots: list[int | None], shape: Shape, needs: Needs, max_keys: int
     ) -> tuple[Result, Stopwatch | None]:
         if self.graphs:
-            run = self.graphs.prepare(stage(slots, self.device), shape, needs)
+            run = self.graphs.step(slots, shape, needs)
         else:
             run = partial(self.decoder.step, upload(slots, self.device), shape, needs, max_keys)
         stopwatch = Stopwatch(self.device) if self.budget else None
         return run(), stopwatch.stop() if stopwatch else None
 
     def _prefill(self, chunks: list[Chunk]) -> Launch:
-        counts, requests = [len(chunk.tokens) for chunk in chunks], [chunk.request for chunk in chunks]
-        slots = upload([chunk.slot for chunk in chunks], self.device)
-        starts = upload([0, *accumulate(counts)], self.device)
-        batch = Batch(slots, starts, sum(counts), max(counts), False, max(r.capacity for r in requests))
-        tokens = upload([token for chunk in chunks for token in chunk.tokens], self.device)
-        known = upload([r.tokens[-1] if r.tokens else -1 for r in requests], self.device)
-        result = self.decoder.prefill(batch, tokens, known, Needs.union(r.needs for r in requests))
+        exact = PassSize.of(chunks)
+        size = next((padded for padded in self.pass_sizes if padded.holds(exact)), exact)
+        result = self._pass(chunks, size, Needs.union(chunk.request.needs for chunk in chunks))
         wanted = [chunk.request if chunk.last and not chunk.request.tokens else None for chunk in chunks]
         return Launch(wanted, Download(result), PLAIN)
+
+    def _pass(self, chunks: list[Chunk], size: PassSize, needs: Needs) -> Result:
+        inputs = PassInputs.of(chunks, size, self.decoder.table.dummy_slot)
+        if self.graphs and size in self.pass_sizes:
+            return self.graphs.prefill(inputs, needs)()
+        max_keys = max((chunk.request.capacity for chunk in chunks), default=0)
+        return run_pass(self.decoder, needs, max_keys, *(upload(values, self.device) for values in inputs))

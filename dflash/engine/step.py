@@ -1,7 +1,7 @@
 """The two functions that the device runs: the decode step, and prefill.
 
 The step has fixed shapes, takes no tensor but a vector of slots, and reads nothing back to the host. So the GPU can
-replay it as one graph, and the CPU runs the very same code.
+replay it as one graph, and the CPU runs the very same code. With the kernels, prefill reads nothing back either.
 """
 
 from dataclasses import dataclass, replace

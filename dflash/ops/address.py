@@ -44,7 +44,11 @@ class PageLayout:
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows of a forward pass. Request `i` has rows `starts[i]` to `starts[i + 1]`, after its cached tokens."""
+    """The rows of a forward pass. Request `i` has rows `starts[i]` to `starts[i + 1]`, after its cached tokens.
+
+    A pass that is not uniform may be padded, with requests that have no rows and with rows after the last request's.
+    An op's result for such a row may be anything.
+    """
 
     slots: Tensor  # [requests]
     starts: Tensor  # [requests + 1]
@@ -53,6 +57,11 @@ class Rows:
     layout: PageLayout
     most: int  # no request has more rows than this
     uniform: bool  # every request has exactly `most` rows
+
+    def spans(self) -> list[tuple[int, int, int]]:
+        """The slot, start and end of each request that has rows. It reads them back to the host."""
+        starts = self.starts.tolist()
+        return [span for span in zip(self.slots.tolist(), starts, starts[1:], strict=False) if span[1] < span[2]]
 
 
 @op

@@ -28,9 +28,10 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     """
     if rows.uniform:
         return _blocks(q, cache, rows, mask, max_keys)
-    starts = rows.starts.tolist()
-    spans = zip(rows.slots.tolist(), starts, starts[1:], strict=False)
-    return torch.cat([_chunk(q[start:end], cache, rows, slot, mask) for slot, start, end in spans])
+    out = torch.full_like(q, torch.nan).flatten(1)
+    for slot, start, end in rows.spans():
+        out[start:end] = _chunk(q[start:end], cache, rows, slot, mask)
+    return out
 
 
 def _addresses(rows: Rows, slots: Tensor | int, keys: Tensor) -> Tensor:

@@ -112,18 +112,18 @@ def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) 
 @op
 def scan_chunks(projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows) -> Tensor:
     """As `verify_blocks`, for ragged rows that are all kept: it updates the states and serves the marks itself."""
-    outs = []
-    for slot, chunk in zip(rows.slots.tolist(), total(projected).split(rows.starts.diff().tolist()), strict=True):
-        own = int(states.of_slot[slot])
+    summed, shape = total(projected), weights.shape
+    out = states.tails.new_full((len(summed), shape.value_heads * shape.value_dim), torch.nan)
+    for slot, start, end in rows.spans():
+        own, chunk = int(states.of_slot[slot]), summed[start:end]
         before = states.matrices[[own], layer], states.tails[[own], layer]
-        out, entries = _mix(chunk[None], weights, *before)
+        out[start:end], entries = _mix(chunk[None], weights, *before)
         ahead = (states.mark_positions[slot] - rows.lengths[slot]).tolist()
         for stop, place in (*zip(ahead, states.mark_states[slot].tolist(), strict=True), (len(chunk), own)):
             if 0 < stop <= len(chunk):
                 after = _applied(*before, entries, rows.slots.new_tensor([stop]))
                 states.matrices[[place], layer], states.tails[[place], layer] = after
-        outs.append(out)
-    return torch.cat(outs)
+    return out
 
 
 @op

@@ -20,12 +20,13 @@ def attention_share(q: Tensor, cache: Tensor, rows: Rows, max_keys: int) -> Tens
     """Takes what `paged_attention` does; `max_keys` counts the keys of all ranks."""
     if rows.uniform:
         return _share(q, cache, rows, rows.slots, rows.lengths[rows.slots], max_keys)
-    shares, starts = [], rows.starts.tolist()
-    for slot, start, end in zip(rows.slots[:, None], starts, starts[1:], strict=False):
+    shares = q.new_full((*q.shape[:2], q.shape[2] + 1), torch.nan, dtype=torch.float32)
+    for slot, start, end in rows.spans():
+        own = rows.slots.new_tensor([slot])
         for first in range(start, end, _TILE):
-            tile, before = q[first : min(first + _TILE, end)], rows.lengths[slot] + first - start
-            shares.append(_share(tile, cache, rows, slot, before, int(before) + len(tile)))
-    return torch.cat(shares)
+            last, before = min(first + _TILE, end), rows.lengths[own] + first - start
+            shares[first:last] = _share(q[first:last], cache, rows, own, before, int(before) + last - first)
+    return shares
 
 
 def _share(q: Tensor, cache: Tensor, rows: Rows, slots: Tensor, before: Tensor, max_keys: int) -> Tensor:

@@ -70,7 +70,9 @@ def test_graph_replay_equals_eager(pair, speculation):
     replayed, eager = (pair.engine(device="cuda", dtype="bfloat16", speculation=speculation) for _ in range(2))
     eager._core.runner.graphs = None
     assert breathe(replayed) == breathe(eager)
-    assert {size for size, *_ in replayed._core.runner.graphs._captured} == {1, 2, 4, 8}
+    graphs = replayed._core.runner.graphs
+    assert {size for size, *_ in graphs._steps} == {1, 2, 4, 8}
+    assert len({size for size, _ in graphs._prefills}) > 1
 
 
 @pytest.mark.gpu

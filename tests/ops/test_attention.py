@@ -9,7 +9,7 @@ from dflash.ops.attention import Mask, paged_attention
 from tests.support.kernels import DEVICE, assert_near, both_dtypes, both_forms, ints, noise
 
 
-def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=None):
+def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=None, padding=0):
     """Runs (cached, new) spans over scattered pages in a pool of NaN; returns that and a row-by-row reference."""
     heads, kv_heads, dim = shape
     width = max(sum(span) for span in spans) // page + 1
@@ -34,7 +34,9 @@ def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=N
     order = ints(list(range(len(spans))))
     lengths, starts = ints([cached for cached, _ in spans]).flip(0), ints([0, *accumulate(counts)])
     rows = Rows(order.flip(0), starts, lengths, table.flip(0), PageLayout(page, page), max(counts), uniform)
-    return function(q, cache, rows, mask, width * page), torch.stack(wanted)
+    got = function(torch.cat((q, q.new_full((padding, heads, dim), torch.nan))), cache, rows, mask, width * page)
+    assert len(got) == len(q) + padding
+    return got[: len(q)], torch.stack(wanted)
 
 
 def causal(row, other):
@@ -73,6 +75,19 @@ def test_windows(form, is_causal, window, cached):
 def test_ragged_chunks(form, dtype):
     spans = [(0, 70), (100, 1), (17, 40), (0, 1)]
     assert_near(*attend(form(paged_attention), spans, (4, 2, 16), dtype, causal, Mask(), False), dtype)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("spans", "padding"),
+    [
+        ([(200, 5), (0, 0), (0, 0)], 11),  # split keys
+        ([(0, 64), (3, 21), (0, 0), (9, 22), (70, 1), (0, 43), (0, 0)], 41),  # ends on and near the tiles' edges
+    ],
+)
+def test_padded_chunks(form, spans, padding):
+    got = attend(form(paged_attention), spans, (3, 1, 16), torch.float32, causal, Mask(), False, padding=padding)
+    assert_near(*got, torch.float32)
 
 
 @both_forms

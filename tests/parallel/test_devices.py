@@ -47,7 +47,8 @@ def with_collectives_forced(rank, pair, device):
         for name in ("sum", "gather", "of_first"):
             patch.setattr(Group, name, counted(name, getattr(Group, name)))
         seen = {"got": traces(engine.generate(PROMPTS, GREEDY)), "issued": dict(issued)}
-        seen["graphs"] = len(engine._core.runner.graphs._captured) if on_gpu else 0
+        graphs = engine._core.runner.graphs
+        seen["graphs"] = (len(graphs._steps), len(graphs._prefills)) if on_gpu else None
         engine.add(PROMPTS[0], replace(GREEDY, max_tokens=60))
         for _ in range(3):
             engine.step()
@@ -70,7 +71,9 @@ def test_the_collectives_are_in_the_steps_graph(pair, device):
     assert seen["issued in later steps"] == (0 if on_gpu else 5 * sum(a_step.values()))
     if on_gpu:
         captured = {name: count for (name, capturing), count in seen["issued"].items() if capturing}
-        assert captured == {name: count * seen["graphs"] for name, count in a_step.items()}
+        (steps, passes), a_pass = seen["graphs"], {"sum": 2 * 3 + 1, "gather": 3 + 1, "of_first": 1}
+        assert passes == 1
+        assert captured == {name: count * steps + a_pass[name] for name, count in a_step.items()}
 
 
 def sharing_a_device(rank, pair, device):

@@ -20,17 +20,32 @@ MAX_SPLITS = 16
 FIXED_SPLITS = 8  # for the same bits in any batch
 
 
-@triton.jit(do_not_specialize=["tiles", "table_stride"])
+@triton.jit
+def _ragged_tile(starts, requests, number, GROUP, BM):
+    """The request of a tile, and the tile's place in it. Request `r`'s begin at `starts[r] * GROUP // BM + r`."""
+    low, high = requests * 0, requests
+    while low + 1 < high:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) * GROUP // BM + middle <= number
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    return low, number - (tl.load(starts + low) * GROUP // BM).to(tl.int32) - low
+
+
+@triton.jit(do_not_specialize=["requests", "tiles_each", "table_stride"])
 def _attend(
-    q, keys, values, out, lse, slots, starts, lengths, table, ancestors, tiles, table_stride, scale,
+    q, keys, values, out, lse, slots, starts, lengths, table, ancestors, requests, tiles_each, table_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
     WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """`tiles_each` is 0 where the requests' rows differ in number."""
     follow(PDL)
-    request = tl.program_id(0) // tiles
-    first = (tiles - 1 - tl.program_id(0) % tiles) * BM  # the tiles with most keys start first
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    number = tl.num_programs(0) - 1 - tl.program_id(0)  # a request's tiles with most keys start first
+    if tiles_each > 0:
+        request, tile = number // tiles_each, number % tiles_each
+    else:
+        request, tile = _ragged_tile(starts, requests, number, GROUP, BM)
+    first, kv_head, split = tile * BM, tl.program_id(1), tl.program_id(2)
     start = tl.load(starts + request)
     count = (tl.load(starts + request + 1) - start).to(tl.int32)
     slot = tl.load(slots + request)
@@ -120,9 +135,11 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
     (count, heads, dim), kv_heads, requests, layout = q.shape, cache.shape[2], len(rows.slots), rows.layout
     lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
     tile = 16 if rows.uniform and lanes <= 16 and not SAME_BITS.get() else 32 if wide else 64
-    tiles = blocks(lanes, tile)
-    room = 2 * processors(q.device) // (requests * tiles * kv_heads)
-    splits = min(MAX_SPLITS, padded(room + 1) // 2) if rows.uniform and room else 1
+    tiles_each = blocks(lanes, tile) if rows.uniform else 0
+    tiles = requests * tiles_each or blocks(count * heads // kv_heads, tile)
+    spare = 0 if rows.uniform else requests - 1  # a request may end inside a tile
+    room = 2 * processors(q.device) // (tiles * kv_heads)
+    splits = min(MAX_SPLITS, padded(room + 1) // 2) if room else 1
     splits = FIXED_SPLITS if SAME_BITS.get() else splits
 
     lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 or in_parts else None
@@ -130,9 +147,9 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
     parts = q.new_empty(count, heads * dim) if lse is None else q.new_empty(count, heads, splits, dim, dtype=dtype)
     shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim)), **chained(q.device)}
     shared |= {"WORLD": layout.world, "RANK": layout.rank, "INTERLEAVE": layout.interleave}
-    _attend[requests * tiles, kv_heads, splits](
+    _attend[tiles + spare, kv_heads, splits](
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
-        tiles, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
+        requests, tiles_each, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
         WINDOW=mask.window or 0, BM=tile, **_key_tiles(wide), **shared,
     )  # fmt: skip

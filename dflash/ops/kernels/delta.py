@@ -73,6 +73,8 @@ def _mix(
     if starts is not None:
         start = tl.load(starts + request)
         count = (tl.load(starts + request + 1) - start).to(tl.int32)
+        if count == 0:
+            return
     projected += start * WIDTH
     out += (start * HEADS + head) * DV
     if slots is not None:
