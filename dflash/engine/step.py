@@ -100,7 +100,7 @@ class Decoder:
         self, hidden: Tensor, slots: Tensor, positions: Tensor, needs: Needs, tree: Tree | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The first rank's choices hold for all, so that ranks which round differently cannot part ways."""
-        tokens, logprobs = self.sampler.choose(self.target.logits, hidden, slots, positions, needs, tree)
+        tokens, logprobs = self.sampler.choose(self.target, hidden, slots, positions, needs, tree)
         return self.ranks.of_first(tokens), None if logprobs is None else self.ranks.of_first(logprobs)
 
     def _view(self, batch: Batch, mask: Mask) -> PagedView:

@@ -9,6 +9,7 @@ from dflash.models.dflash2 import ConvLayer, Selector, walk
 from dflash.models.draft_spec import DraftSpec
 from dflash.models.layers import Attention, DecoderLayer, Linear, Norm, View
 from dflash.models.target import Target
+from dflash.ops.head import head_argmax
 from dflash.ops.linear import logits, project
 from dflash.ops.rope import HeadSpec
 from dflash.sampling.sampler import best_token, best_tokens
@@ -87,6 +88,10 @@ class Drafter(nn.Module):
             out = out * spec.output_multiplier
         return out if spec.softcap is None else (out / spec.softcap).tanh() * spec.softcap
 
+    def argmax(self, target: Target, hidden: Tensor) -> Tensor:
+        """Neither the multiplier, which is positive, nor the cap changes the order of the logits."""
+        return head_argmax(hidden, self.lm_head.weight) if self.lm_head else target.argmax(hidden)
+
     def token_ids(self, rows: Tensor) -> Tensor:
         """A negative row stays negative."""
         return rows if self.d2t is None else (rows + self.d2t[rows.clamp(min=0)]).where(rows >= 0, rows)
@@ -95,7 +100,7 @@ class Drafter(nn.Module):
         """From the first rows of each block, the chain after each anchor; negative where the logits were not finite."""
         if self.candidate_selector:
             return walk(*self.candidates(target, hidden, anchors))
-        return self.token_ids(best_token(partial(self.logits, target), hidden)).view(len(anchors), -1)[:, 1:]
+        return self.token_ids(best_token(partial(self.argmax, target), hidden)).view(len(anchors), -1)[:, 1:]
 
     def candidates(self, target: Target, hidden: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
         """What `grow_tree` takes: the log-probabilities of each depth's best tokens, and those tokens."""

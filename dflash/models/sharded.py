@@ -12,6 +12,7 @@ from dflash.models.drafter import Drafter
 from dflash.models.spec import ModelSpec
 from dflash.models.target import Target
 from dflash.ops.linear import total
+from dflash.ops.sample import sample
 from dflash.parallel.group import Group
 
 _BRANCHES = ("self_attn", "linear_attn", "mlp")
@@ -77,6 +78,9 @@ class ShardedTarget(Target):
         """Of the whole vocabulary, so that every sampler and every drafter sees what one process would."""
         parts = self._ranks.gather(super().logits(hidden))
         return parts.transpose(0, 1).flatten(1)[:, : self.spec.vocab_size].contiguous()
+
+    def argmax(self, hidden: Tensor) -> Tensor:
+        return sample(self.logits(hidden), None)
 
 
 def sharded_drafter(whole: DraftSpec, ranks: Group) -> Drafter:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dflash.models.layers import DecoderLayer, Linear, Norm, View
 from dflash.models.spec import ModelSpec
+from dflash.ops.head import head_argmax
 from dflash.ops.linear import logits
 
 
@@ -29,6 +30,9 @@ class Target(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return logits(hidden, self.head_weight)
+
+    def argmax(self, hidden: Tensor) -> Tensor:
+        return head_argmax(hidden, self.head_weight)
 
     def forward(self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """`[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.

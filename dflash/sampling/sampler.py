@@ -1,7 +1,7 @@
 """From final hidden states to tokens."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,13 @@ from dflash.sampling.tree import Tree
 
 HEAD_ROWS = 512  # logits exist for this many rows at a time, which bounds their memory
 
-Head = Callable[[Tensor], Tensor]
+
+class Head(Protocol):
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[rows, vocabulary]` in float32."""
+
+    def argmax(self, hidden: Tensor) -> Tensor:
+        """What `sample` takes greedily from those logits."""
 
 
 class Needs(NamedTuple):
@@ -54,14 +60,14 @@ class Sampler:
         """The token after each row, and if needed `[rows, 1 + 2 k]`: its log-probability, the `k` highest, and their
         tokens. Those are the model's own, before penalties and temperature. Without a `tree`, a request has one row."""
         if not any(needs):
-            return best_token(head, hidden), None
+            return best_token(head.argmax, hidden), None
         owners = slots[:, None].expand(-1, len(hidden) // len(slots)).flatten()
         draw = Draw(self.knobs[owners], self.seeds[owners], positions) if needs.sampled else None
         paths = tree.paths() if tree and needs.penalties else None
         tokens, reports = [], []
         for start in range(0, len(hidden), HEAD_ROWS):
             part = slice(start, start + HEAD_ROWS)
-            scores = logits = head(hidden[part])
+            scores = logits = head.logits(hidden[part])
             if needs.penalties:
                 scores = self.penalties.apply(logits, owners[part], None if paths is None else paths[part])
             tokens.append(sample(scores, draw and draw.rows(part)))
@@ -72,12 +78,12 @@ class Sampler:
         return _joined(tokens), _joined(reports) if reports else None
 
 
-def best_token(head: Head, hidden: Tensor) -> Tensor:
-    return _joined([sample(head(part), None) for part in hidden.split(HEAD_ROWS)])
+def best_token(argmax: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    return _joined([argmax(part) for part in hidden.split(HEAD_ROWS)])
 
 
-def best_tokens(head: Head, hidden: Tensor, count: int) -> Top:
-    parts = [top_tokens(head(part), count) for part in hidden.split(HEAD_ROWS)]
+def best_tokens(logits: Callable[[Tensor], Tensor], hidden: Tensor, count: int) -> Top:
+    parts = [top_tokens(logits(part), count) for part in hidden.split(HEAD_ROWS)]
     return Top(*(_joined(list(column)) for column in zip(*parts, strict=True)))
 
 

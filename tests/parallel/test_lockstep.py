@@ -47,8 +47,8 @@ def unequal_ranks(rank, pair):
     seen["shared pair"] = failure(lambda: Engine.from_options(pair.engine().options, engine.pair))
 
     with pytest.MonkeyPatch.context() as patch:  # far more than rounding
-        logits = Target.logits
-        patch.setattr(Target, "logits", lambda *arguments: logits(*arguments) * (1, -1)[rank])
+        argmax = Target.argmax
+        patch.setattr(Target, "argmax", lambda self, hidden: argmax(self, hidden * (1, -1)[rank]))
         seen["other bits"] = traces(pair.engine(context_parallel=2).generate(PROMPTS, GREEDY))
 
     def disagree(call):

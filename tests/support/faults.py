@@ -23,7 +23,7 @@ def keep_the_last_context(monkeypatch):
 
     def view(self, batch, mask):
         reach = self.table.shape[1] * self.layout.kernel_page_size
-        self.ctx_len.clamp_(max=reach - batch.most)
+        self.ctx_len[batch.slots] = self.ctx_len[batch.slots].minimum(reach - batch.starts.diff())
         return PagedCache.view(self, replace(batch, max_keys=reach), mask)
 
     monkeypatch.setattr(DraftContext, "reset", lambda self, slots, lengths: None)

@@ -1,0 +1,90 @@
+"""The product keeps only each tile's best logit and its token. Its loads are those of Hopper's copy engine (TMA),
+without which a product of many rows is slower than cuBLAS."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from dflash.ops.dispatch import SAME_BITS
+from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
+from dflash.ops.kernels.linear import logits
+from dflash.ops.kernels.sample import sample
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _tile_bests(
+    x, weight, maxima, ids, rows,
+    N: tl.constexpr, K: tl.constexpr, TILES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PERSISTENT: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """NaN counts as +inf. Neighbouring programs share their weights, which are therefore read once."""
+    row_tiles = tl.cdiv(rows, BM)
+    follow(PDL)
+    for number in tl.range(tl.program_id(0), row_tiles * TILES, tl.num_programs(0), flatten=PERSISTENT):
+        first, tile = number % row_tiles * BM, number // row_tiles
+        acc = tl.zeros((BM, BN), tl.float32)
+        for done in range(0, K, BK):  # a load past an edge gives zeros
+            acc = tl.dot(x.load([first, done]), weight.load([tile * BN, done]).T, acc)
+        m, n = first + tl.arange(0, BM), tile * BN + tl.arange(0, BN)[None, :]
+        acc = tl.where(n < N, tl.where(acc != acc, float("inf"), acc), float("-inf"))
+        top = tl.max(acc, 1)
+        tl.store(maxima + m * TILES + tile, top, m < rows)
+        tl.store(ids + m * TILES + tile, tl.min(tl.where(acc == top[:, None], n, N), 1), m < rows)
+
+
+@triton.jit
+def _row_best(maxima, ids, tokens, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    follow(PDL)
+    row, tile = tl.program_id(0), tl.arange(0, BLOCK)
+    tile_max = tl.load(maxima + row * TILES + tile, tile < TILES, other=float("-inf"))
+    top = tl.max(tile_max)
+    token = tl.load(ids + row * TILES + tl.min(tl.where(tile_max == top, tile, TILES - 1)))
+    tl.store(tokens + row, tl.where(tl.abs(top) < float("inf"), token, -1))
+
+
+@cache
+def _has_room(device: torch.device) -> bool:
+    """The largest tiles take 192 KiB of shared memory, which only the data-centre cards with TMA have."""
+    if device.type != "cuda":
+        return True
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _fuses(x: Tensor, weight: Tensor) -> bool:
+    """For the same bits, a greedy row must sum as it would beside a sampled one."""
+    aligned = x.shape[1] % 8 == 0 and x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
+    return x.dtype == weight.dtype != torch.float32 and aligned and _has_room(x.device) and not SAME_BITS.get()
+
+
+def _tiling(rows: int) -> dict[str, int]:
+    """Few rows are bound by reading the weights, and many by arithmetic."""
+    if rows <= 16:
+        return {"BM": 16, "BN": 128, "BK": 128, "num_stages": 4}
+    if rows <= 64:
+        return {"BM": 64, "BN": 128, "BK": 64, "num_stages": 4}
+    if rows <= 128:
+        return {"BM": 128, "BN": 128, "BK": 64, "num_stages": 3}
+    return {"BM": 128, "BN": 256, "BK": 64, "num_stages": 4, "num_warps": 8}
+
+
+def head_argmax(x: Tensor, weight: Tensor) -> Tensor:
+    x = x.contiguous()
+    if not _fuses(x, weight):
+        return sample(logits(x, weight), None)
+    rows, (vocabulary, width), launch = len(x), weight.shape, chained(x.device)
+    tiling, persistent = _tiling(rows), rows > 128
+    tiles = blocks(vocabulary, tiling["BN"])
+    maxima, ids = (x.new_empty(rows, tiles, dtype=dtype) for dtype in (torch.float32, torch.int32))
+    programs = tiles * blocks(rows, tiling["BM"])
+    _tile_bests[(min(programs, processors(x.device)) if persistent else programs,)](
+        TensorDescriptor.from_tensor(x, [tiling["BM"], tiling["BK"]]),
+        TensorDescriptor.from_tensor(weight, [tiling["BN"], tiling["BK"]]),
+        maxima, ids, rows, N=vocabulary, K=width, TILES=tiles, PERSISTENT=persistent, **tiling, **launch,
+    )  # fmt: skip
+    tokens = x.new_empty(rows, dtype=torch.int64)
+    _row_best[(rows,)](maxima, ids, tokens, TILES=tiles, BLOCK=max(2, padded(tiles)), **launch)
+    return tokens
