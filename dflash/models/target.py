@@ -48,4 +48,5 @@ class Target(nn.Module):
                 outputs[index - 1] = entering
         hidden, _ = self.norm(branch, residual)
         outputs[len(self.layers) - 1] = hidden
-        return hidden, torch.cat([outputs[tap] for tap in taps], dim=-1) if taps else hidden[:, :0]
+        features = torch.cat([outputs[tap] for tap in taps], dim=-1) if taps else hidden[:, :0]
+        return hidden, features.to(self.head_weight.dtype)

@@ -17,6 +17,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tens
 def add_norm(
     partials: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
-    """Adds a branch to the residual stream. Returns the normed stream and the stream, in the weight's dtype."""
-    stream = (total(partials) if residual is None else residual + total(partials)).to(weight.dtype)
+    """Adds a branch to the residual stream. Returns it normed, in the weight's dtype, and as it is, in float32.
+
+    Rounding the stream in every layer would cause more of the logits' error than all other roundings together.
+    """
+    branch = total(partials).float()
+    stream = branch if residual is None else residual + branch
     return rms_norm(stream, weight, eps, offset).to(weight.dtype), stream

@@ -57,7 +57,7 @@ class _PackedView:
 
 class _NoNorm(nn.Module):
     def forward(self, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        stream = (residual + total(branch)).to(residual.dtype)
+        stream = residual + total(branch)
         return stream, stream
 
 

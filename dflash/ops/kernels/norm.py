@@ -1,3 +1,4 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,10 +27,8 @@ def _add_norm(
     scale = offset + tl.load(weight + column, inside, other=0.0).to(tl.float32)
     x = load_total(partials + at, split_stride, inside, SPLITS)
     if residual is not None:
-        x += tl.load(residual + at, inside, other=0.0).to(tl.float32)
-    rounded = x.to(stream.dtype.element_ty)
-    tl.store(stream + at, rounded, inside)
-    x = rounded.to(tl.float32)
+        x += tl.load(residual + at, inside, other=0.0)
+    tl.store(stream + at, x, inside)
     tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * scale, inside)
 
 
@@ -37,7 +36,7 @@ def add_norm(
     partials: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     splits, rows, width = partials.shape
-    normed, stream = weight.new_empty(rows, width), weight.new_empty(rows, width)
+    normed, stream = weight.new_empty(rows, width), weight.new_empty(rows, width, dtype=torch.float32)
     _add_norm[(rows,)](
         partials.contiguous(), residual, weight, normed, stream, rows * width, eps, offset,
         WIDTH=width, BLOCK=padded(width), SPLITS=splits,
