@@ -3,7 +3,8 @@
     pip install --no-deps --target .peer dflash==0.1.0
     python scripts/time_answers.py --prompts gsm8k --limit 8 --peer .peer
 
-Greedy, prefill included, after one untimed answer. The others run in turn, each in a process of its own.
+Greedy, prefill included, after one untimed answer. The others run in turn, each in a process of its own. On a GPU they
+first answer all prompts untimed, since their attention is planned anew for each length that it meets.
 """
 
 import argparse
@@ -44,6 +45,8 @@ def other(job: dict[str, Any]) -> float:
             )
         return len(out[0].tolist()) - len(prompt)
 
+    if device != "cpu":
+        speed(answer, job)
     return speed(answer, job)
 
 

@@ -13,7 +13,7 @@ from dflash.sampling.sampler import Needs
 
 # A longer pass keeps the GPU busy while the host launches its kernels, so padding would only add work.
 _PADDED_ROWS = (16, 32, 64, *range(128, 1025, 128))
-_PADDED_REQUESTS = 32  # the output head costs much the same for so many rows as for one
+_PADDED_REQUESTS = 32  # on one GPU, the output head costs much the same for so many rows as for one
 
 
 class PassSize(NamedTuple):

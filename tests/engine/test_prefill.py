@@ -1,5 +1,6 @@
 """A GPU pads a short prefill pass to the size of a graph. Here the CPU is made to pad too."""
 
+import sys
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from dflash import SamplingParams
 from dflash.engine.prefill import PassSize, padded_sizes
 from dflash.engine.step import Decoder
 from tests.support.kernels import DEVICE
-from tests.support.oracles import assert_idle, solo, traces
+from tests.support.oracles import assert_idle, drain, solo, traces
 from tests.support.scripted import decoder_of
 from tests.support.tiny import random_prompts
 
@@ -69,11 +70,55 @@ def test_padding_rows_leave_the_text_of_the_last_page_alone(pair):
     assert text.tokens[addresses - 1] == 5
 
 
+def test_a_resumed_request_keeps_its_anchor(pair, monkeypatch):
+    """In 16 bits a prefill can choose another token than the step did. Here it always does."""
+    wanted, engine = solo(pair, PROMPTS[:1], GREEDY), padding(pair)
+    request = engine.add(PROMPTS[0], GREEDY)
+    for _ in range(3):
+        engine.step()
+    choose = Decoder._choose
+
+    def otherwise(self, hidden, slots, positions, needs, tree=None):
+        tokens, logprobs = choose(self, hidden, slots, positions, needs, tree)
+        return tokens if tree else (tokens + 1) % 6, logprobs
+
+    monkeypatch.setattr(Decoder, "_choose", otherwise)
+    engine._core._restart()
+    assert traces([drain(engine)[request]]) == wanted
+
+
+def forbid_reads_in_prefill(monkeypatch):
+    """A graph could not hold them. The interpreter's own reads do not count."""
+    prefill = Decoder.prefill
+
+    def guarded(read):
+        def call(tensor):
+            assert not sys._getframe(1).f_globals["__name__"].startswith("dflash.")
+            return read(tensor)
+
+        return call
+
+    def watched(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("tolist", "item", "nonzero", "__int__", "__bool__", "__index__"):
+                patch.setattr(torch.Tensor, name, guarded(getattr(torch.Tensor, name)))
+            return prefill(*arguments)
+
+    monkeypatch.setattr(Decoder, "prefill", watched)
+
+
 @pytest.mark.kernel
-def test_padding_through_the_kernels(hybrid_pair, monkeypatch):
+def test_the_kernels_read_nothing_back_and_padding_rows_of_nan_harm_none(hybrid_pair, monkeypatch):
     params = SamplingParams(max_tokens=3)
-    wanted = solo(hybrid_pair, PROMPTS[:2], params)
+    wanted, empty = solo(hybrid_pair, PROMPTS[:2], params), torch.Tensor.new_empty
+
+    def poisoned(*arguments, **keywords):
+        tensor = empty(*arguments, **keywords)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     monkeypatch.setattr("dflash.ops.dispatch.use_kernel", lambda tensor: True)
+    forbid_reads_in_prefill(monkeypatch)
     assert traces(padding(hybrid_pair, device=DEVICE.type, max_batch=3).generate(PROMPTS[:2], params)) == wanted
 
 
@@ -89,6 +134,5 @@ def test_a_warm_engine_replays_its_passes(any_pair, monkeypatch):
 @pytest.mark.gpu
 def test_a_pass_captured_among_running_requests_harms_none(any_pair):
     wanted, engine = solo(any_pair, PROMPTS, MIXED), any_pair.engine(device="cuda", max_batch=3)
-    torch.full((2**22,), torch.nan, device="cuda")  # freed at once, for the padding rows to find
     assert traces(engine.generate(PROMPTS, MIXED)) == wanted
     assert len(engine._core.runner.graphs._prefills) > 2

@@ -33,6 +33,12 @@ def test_it_takes_the_lowest_of_the_best(form, rows, width, vocabulary):
     assert form(head_argmax)(x, weight).tolist() == lowest.tolist()
 
 
+@pytest.mark.kernel
+def test_rows_that_start_off_a_16_byte_boundary():
+    x, weight = whole_numbers(1, 65)[0, 1:].view(2, 32), whole_numbers(40, 32)
+    assert torch.equal(kernel(head_argmax)(x, weight), torch_form(head_argmax)(x.clone(), weight))
+
+
 @both_forms
 def test_negative_logits_beat_what_lies_past_the_vocabulary(form):
     weight = -torch.ones(130, 16, dtype=HALF, device=DEVICE)

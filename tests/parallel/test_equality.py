@@ -6,6 +6,7 @@ import torch
 from dflash import Engine, KvCacheConfig, SamplingParams
 from dflash.cache.plan import CachePlan
 from dflash.config import DEFAULT_TARGET
+from dflash.engine.prefill import padded_sizes
 from tests.support.oracles import assert_idle, traces
 from tests.support.ranks import results
 from tests.support.tiny import random_prompts
@@ -59,6 +60,8 @@ def exercise(pair, tensor, context, interleave, options):
         patch.setattr("dflash.engine.sizing.CPU_CACHE_BYTES", 0)  # which leaves room for one request of max_seq_len
         patch.setattr(CachePlan, "pages_for", with_room_elsewhere(CachePlan.pages_for))
         engine = pair.engine(tensor_parallel=tensor, context_parallel=context, **sizes | options)
+    if tensor * context == 2:  # these pad their prefill passes, as GPUs do
+        engine._core.runner.pass_sizes = padded_sizes(30, 4)
     for cache in engine._core.runner.decoder.caches:
         cache.pool.fill_(torch.nan)
     greedy = engine.generate(PROMPTS, GREEDY)

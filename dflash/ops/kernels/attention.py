@@ -22,7 +22,7 @@ FIXED_SPLITS = 8  # for the same bits in any batch
 
 @triton.jit
 def _ragged_tile(starts, requests, number, GROUP, BM):
-    """The request of a tile, and the tile's place in it. Request `r`'s begin at `starts[r] * GROUP // BM + r`."""
+    """A tile's request, and its place in that. Request `r`'s tiles begin at `starts[r] * GROUP // BM + r`."""
     low, high = requests * 0, requests
     while low + 1 < high:
         middle = (low + high) // 2

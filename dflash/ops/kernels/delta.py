@@ -73,7 +73,7 @@ def _mix(
     if starts is not None:
         start = tl.load(starts + request)
         count = (tl.load(starts + request + 1) - start).to(tl.int32)
-        if count == 0:
+        if count == 0:  # a request that pads would only copy the scratch state
             return
     projected += start * WIDTH
     out += (start * HEADS + head) * DV
