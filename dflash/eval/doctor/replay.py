@@ -147,7 +147,7 @@ def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> t
     outputs = {}
 
     def keep(before: int, layer: Any, inputs: Any, returned: tuple[Tensor, Tensor, Tensor]) -> None:
-        outputs[before] = returned[2]  # a layer returns the output of the one before it
+        outputs[before] = returned[2].to(target.head_weight.dtype)  # a layer returns the output of the one before it
 
     last = len(target.layers) - 1
     hooks = [target.layers[tap + 1].register_forward_hook(partial(keep, tap)) for tap in layers if tap < last]
