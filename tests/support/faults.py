@@ -21,11 +21,17 @@ def send_padding_to_slot_zero(monkeypatch):
 def keep_the_last_context(monkeypatch):
     """A slot's draft context keeps its length when a new request takes the slot."""
 
+    def start_clean(self, *arguments):
+        """The fault reads storage that nothing has written, where chance could leave NaN."""
+        PagedCache.__init__(self, *arguments)
+        self.pool.zero_()
+
     def view(self, batch, mask):
         reach = self.table.shape[1] * self.layout.kernel_page_size
         self.ctx_len[batch.slots] = self.ctx_len[batch.slots].minimum(reach - batch.starts.diff())
         return PagedCache.view(self, replace(batch, max_keys=reach), mask)
 
+    monkeypatch.setattr(DraftContext, "__init__", start_clean)
     monkeypatch.setattr(DraftContext, "reset", lambda self, slots, lengths: None)
     monkeypatch.setattr(DraftContext, "view", view)
 
