@@ -19,7 +19,7 @@ def add_norm(
 ) -> tuple[Tensor, Tensor]:
     """Adds a branch to the residual stream. Returns it normed, in the weight's dtype, and as it is, in float32.
 
-    Rounding the stream in every layer would cause more of the logits' error than all other roundings together.
+    On the default target, rounding the stream would cause more of the logits' error than all other roundings together.
     """
     branch = total(partials).float()
     stream = branch if residual is None else residual + branch
