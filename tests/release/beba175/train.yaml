@@ -1,0 +1,13 @@
+model: ./target
+prompts: prompts.jsonl
+out: unfinished
+device: cpu
+max_tokens: 24
+block_size: 4
+layers: 1
+intermediate_size: 32
+batch_tokens: 192
+batch_anchors: 32
+steps: 120
+held_out: 8
+checkpoint_seconds: 0
