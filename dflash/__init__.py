@@ -8,11 +8,13 @@ from dflash.errors import CheckpointError, DFlashError, OptionError, PromptError
 from dflash.request import Completion, Piece, SamplingParams, TokenLogprobs
 
 if TYPE_CHECKING:
+    from dflash.engine.async_engine import AsyncEngine
     from dflash.engine.engine import Engine
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AsyncEngine",
     "CheckpointError",
     "Completion",
     "DFlashError",
@@ -27,7 +29,7 @@ __all__ = [
 ]
 
 # These names need torch, which takes seconds to import, so they load on first use.
-_LAZY = {"Engine": "dflash.engine.engine"}
+_LAZY = {"AsyncEngine": "dflash.engine.async_engine", "Engine": "dflash.engine.engine"}
 
 
 def __getattr__(name: str) -> Any:

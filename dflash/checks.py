@@ -1,12 +1,54 @@
-"""Checks of single option values. Each returns the value as a plain Python type or raises `OptionError`."""
+"""Declares options, and checks their values. A check returns a plain Python value or raises `OptionError`."""
 
 import difflib
 import math
 import numbers
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from dflash.errors import OptionError
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What an option has beside its name, its type and its default. Its flag and its config key follow from these."""
+
+    check: Callable[[str, Any], Any]
+    help: str | None  # None for an option that has no flag
+    is_location: bool  # a hub id or a folder
+    none_help: str | None  # if set, `--no-...` gives the value None
+
+
+def option(
+    default: Any,
+    help: str | None,
+    check: Callable[..., Any],
+    *limits: Any,
+    is_location: bool = False,
+    none_help: str | None = None,
+    **keywords: Any,
+) -> Any:
+    """Declares a field of a dataclass, whose value must pass `check(name, value, *limits, **keywords)`.
+
+    None passes too, where it is the default or has a `none_help`.
+    """
+
+    def checked(name: str, value: Any) -> Any:
+        if value is None and (default is None or none_help):
+            return None
+        return check(name, value, *limits, **keywords)
+
+    return field(default=default, metadata={"declaration": Declaration(checked, help, is_location, none_help)})
+
+
+def declaration(declared: Field[Any]) -> Declaration:
+    return declared.metadata["declaration"]
+
+
+def check_options(frozen: Any) -> None:
+    """Checks each field of a frozen dataclass that `option` declared, and stores the plain values."""
+    store(frozen, **{one.name: declaration(one).check(one.name, getattr(frozen, one.name)) for one in fields(frozen)})
 
 
 def is_integer(value: Any) -> bool:
@@ -14,7 +56,7 @@ def is_integer(value: Any) -> bool:
 
 
 def is_positive(value: Any) -> bool:
-    """A finite number above 0."""
+    """Tells whether the value is a finite number above 0."""
     return is_finite(value) and value > 0
 
 
@@ -35,9 +77,11 @@ def optional_integer(name: str, value: Any, low: int, high: int | None = None) -
 
 
 def number(name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False) -> float:
-    """A finite number from `low` to `high`; `above` leaves `low` itself out."""
+    """Checks for a finite number from `low` to `high`; `above` leaves `low` itself out."""
     if not is_finite(value) or not low <= value <= high or (above and value == low):
-        bounds = f"{'above' if above else 'of at least'} {low:g}" + (f" and at most {high:g}" * (high < math.inf))
+        bounds = f"above {low:g}" if above else f"of at least {low:g}"
+        if high < math.inf:
+            bounds += f" and at most {high:g}"
         raise OptionError(f"{name} must be a finite number {bounds}, not {value!r}")
     return float(value)
 

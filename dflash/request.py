@@ -1,55 +1,74 @@
 """What a request asks for, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from dflash import checks
+from dflash.checks import option
 from dflash.errors import OptionError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_LOGPROBS = 20
 
 
+def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    stops = (value,) if isinstance(value, str) else checks.items(name, value)
+    if not all(isinstance(text, str) and text for text in stops):
+        raise OptionError(f"{name} must hold strings that are not empty, not {value!r}")
+    return stops
+
+
+def _token_ids(name: str, value: Any) -> tuple[int, ...]:
+    return tuple(checks.integer(f"each of {name}", token, 0) for token in checks.items(name, value))
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How one request picks its tokens. Penalties apply first, then temperature, top-k, top-p and min-p."""
 
-    max_tokens: int = 256
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    max_tokens: int = option(256, "The most tokens in an answer. Default: 256.", checks.integer, 1)
+    temperature: float = option(0.0, "0 (default) is greedy.", checks.number, 0)
+    top_k: int = option(0, "Keep this many of the likeliest tokens; 0 (default) keeps all.", checks.integer, 0)
+    top_p: float = option(
+        1.0, "Keep the likeliest tokens up to this total probability.", checks.number, 0, 1, above=True
+    )
+    min_p: float = option(0.0, "Drop tokens below this share of the likeliest one's probability.", checks.number, 0, 1)
+    seed: int | None = option(None, "Makes a sampled answer repeatable.", checks.integer, -(2**63), 2**64 - 1)
+    stop: Sequence[str] = option((), "End before this text. Can be repeated.", _stop_strings)
+    stop_token_ids: Sequence[int] = option((), "End at any of these tokens, such as 2,7.", _token_ids)
+    ignore_eos: bool = option(False, "Go on past the end-of-sequence token.", checks.flag)
+    logprobs: int | None = option(None, None, checks.integer, 0, MAX_LOGPROBS)
+    repetition_penalty: float = option(
+        1.0, "Divides the logits of tokens that occurred; 1 is off.", checks.number, 1e-4, 1e4
+    )
+    presence_penalty: float = option(
+        0.0, "Lowers the logits of tokens in the answer so far; 0 is off.", checks.number, -1e4, 1e4
+    )
+    frequency_penalty: float = option(0.0, "The same, for each time they occurred.", checks.number, -1e4, 1e4)
 
     def __post_init__(self) -> None:
-        stop = (self.stop,) if isinstance(self.stop, str) else checks.items("stop", self.stop)
-        if not all(isinstance(text, str) and text for text in stop):
-            raise OptionError(f"stop must hold strings that are not empty, not {self.stop!r}")
-        stop_ids = checks.items("stop_token_ids", self.stop_token_ids)
-        checks.store(
-            self,
-            max_tokens=checks.integer("max_tokens", self.max_tokens, 1),
-            temperature=checks.number("temperature", self.temperature, 0),
-            top_k=checks.integer("top_k", self.top_k, 0),
-            top_p=checks.number("top_p", self.top_p, 0, 1, above=True),
-            min_p=checks.number("min_p", self.min_p, 0, 1),
-            seed=checks.optional_integer("seed", self.seed, -(2**63), 2**64 - 1),
-            stop=stop,
-            stop_token_ids=tuple(checks.integer("each of stop_token_ids", token, 0) for token in stop_ids),
-            ignore_eos=checks.flag("ignore_eos", self.ignore_eos),
-            logprobs=checks.optional_integer("logprobs", self.logprobs, 0, MAX_LOGPROBS),
-            repetition_penalty=checks.number("repetition_penalty", self.repetition_penalty, 1e-4, 1e4),
-            presence_penalty=checks.number("presence_penalty", self.presence_penalty, -1e4, 1e4),
-            frequency_penalty=checks.number("frequency_penalty", self.frequency_penalty, -1e4, 1e4),
-        )
+        checks.check_options(self)
+
+    @property
+    def penalties(self) -> tuple[float, float, float]:
+        return self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+
+
+class SamplingNeeds(NamedTuple):
+    """What a pass has to do beyond the argmax. It pays for nothing that none of its requests asks for."""
+
+    sampled: bool = False
+    penalties: bool = False
+    logprobs: bool = False
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "SamplingNeeds":
+        return cls(params.temperature > 0, params.penalties != (1, 0, 0), params.logprobs is not None)
+
+    @classmethod
+    def union(cls, needs: Iterable["SamplingNeeds"]) -> "SamplingNeeds":
+        return cls(*map(any, zip(*set(needs), strict=True)))
 
 
 @dataclass(frozen=True)
@@ -79,6 +98,8 @@ class Completion:
     """The drafts that each verify step checked."""
     logprobs: list[TokenLogprobs] | None = None
     """One for each token, if `SamplingParams.logprobs` was set."""
+    error: str | None = None
+    """The cause, if `finish_reason` is "error"."""
 
     @property
     def acceptance_length(self) -> float | None:

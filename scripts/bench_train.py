@@ -16,8 +16,8 @@ import torch
 from dflash.bench.shapes import shape_spec
 from dflash.cli.script import run_script
 from dflash.config import EngineOptions
-from dflash.models.draft_spec import draft_spec
-from dflash.models.export import drafter_config
+from dflash.models.drafters.export import drafter_config
+from dflash.models.drafters.spec import draft_spec
 from dflash.models.pair import PairSpec, placement
 from dflash.models.spec import target_spec
 from dflash.train.batches import Batches, Example

@@ -46,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def read_configs(arguments: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     from dflash.bench.shapes import shape_configs
-    from dflash.models.source import Source
+    from dflash.models.loading.source import Source
 
     if arguments.model is None:
         return shape_configs(arguments.shape)

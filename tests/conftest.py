@@ -14,10 +14,13 @@ from transformers.utils import logging
 
 from dflash.cli.app import main
 from tests.support import tiny
+from tests.support.families import write_family
 
 logging.disable_progress_bar()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 8}
 
 
 def pytest_addoption(parser):
@@ -50,6 +53,25 @@ def byte_pair(tmp_path_factory):
     target = tiny.write_target(folder / "target", vocab_size=tiny.BYTE_VOCABULARY, max_position_embeddings=1024)
     tiny.write_byte_tokenizer(target)
     return tiny.TinyPair(target, tiny.write_drafter(folder / "draft", target, mask_token_id=258))
+
+
+@pytest.fixture(scope="session")
+def windowed_pair(pair, tmp_path_factory):
+    """One draft layer sees 8 tokens, and the other all."""
+    return tiny.TinyPair(pair.target, tiny.write_drafter(tmp_path_factory.mktemp("windowed"), pair.target, **WINDOWED))
+
+
+@pytest.fixture(scope="session")
+def hybrid_pair(tmp_path_factory):
+    """It has all four pools."""
+    folder = tmp_path_factory.mktemp("hybrid")
+    target = write_family(folder / "target", "qwen3_5_text")
+    return tiny.TinyPair(target, tiny.write_drafter(folder / "draft", target, **WINDOWED))
+
+
+@pytest.fixture(params=["pair", "windowed_pair", "hybrid_pair"])
+def any_pair(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from dflash import Engine, OptionError, SamplingParams, known
 from dflash.config import DEFAULT_TARGET
 from dflash.eval import evaluate
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
 from dflash.prompts import load_prompts
 from dflash.train.options import TrainOptions
 from tests.support.peer import PeerJob, run_peer

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash.models.layers import Experts, Linear
+from dflash.models.layers import Experts
+from dflash.models.linear import Linear
 from dflash.models.pair import Pair
 
 _PROBE_BYTES = {"cuda": 2 * 2**30, "cpu": 2**29}  # far larger than any cache

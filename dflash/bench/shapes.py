@@ -3,7 +3,7 @@
 from typing import Any
 
 from dflash import checks
-from dflash.models.draft_spec import ARCHITECTURE, draft_spec
+from dflash.models.drafters.spec import ARCHITECTURE, draft_spec
 from dflash.models.pair import PairSpec
 from dflash.models.spec import target_spec
 
@@ -67,6 +67,11 @@ _SHAPES: dict[str, tuple[dict[str, Any], ...]] = {
         _QWEN3_5,
         _drafter(6, range(1, 30, 4), 248077, vocab_size=248320, max_position_embeddings=262144, **_WINDOWED),
         {"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": True},
+    ),
+    "qwen3.5-9b": (
+        _QWEN3_5,
+        _drafter(6, range(1, 30, 4), 248077, vocab_size=248320, max_position_embeddings=262144, **_WINDOWED),
+        {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
     ),
     # This drafter's shape is assumed: eight dense layers with the target's heads.
     "qwen3-30b-a3b": (

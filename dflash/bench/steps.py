@@ -17,9 +17,9 @@ from dflash.bench.limits import cache_bytes, expert_weights, products_seconds, r
 from dflash.bench.shapes import shape_spec
 from dflash.config import MAX_BATCH, EngineOptions
 from dflash.engine.engine import Engine
-from dflash.engine.shapes import shapes_for
-from dflash.errors import CheckpointError, OptionError
-from dflash.models.layers import Mixture
+from dflash.engine.outputs import require_no_error
+from dflash.errors import OptionError
+from dflash.models.layers import MixtureOfExperts
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.parallel.mesh import mesh_for
 from dflash.request import SamplingParams
@@ -100,6 +100,9 @@ def _time(
     prompts = [generator.choices(range(spec.vocab_size), k=context) for _ in range(batch)]
     params = replace(params, max_tokens=room, ignore_eos=True)
     with Engine.from_options(sized, pair) as engine:
+        rows = engine.core.config.shapes[0].rows
+        if engine.core.config.options != sized:
+            raise OptionError(f"a batch of {batch} does not fit the device: {engine.core.memory.notice}")
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         seconds = list(_steady_steps(engine, prompts, params, steps))
@@ -108,7 +111,6 @@ def _time(
         for number in range(batch):
             engine.abort(number)
         first_token = 1e3 * cold_first_token_seconds(engine, context, params) if batch == 1 else None
-    rows = shapes_for(spec, pair.drafter.spec if pair.drafter else None, sized)[0].rows
     touched = _experts_touched(pair, sized, prompts, params, steps)
     weights = step_weights(pair) + expert_weights(pair, touched)
     floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(
@@ -151,9 +153,9 @@ def _steady_steps(engine: Engine, prompts: list[list[int]], params: SamplingPara
         pieces = engine.step()
         seconds, steady = time.perf_counter() - start, len(started) == len(prompts)
         started.update(piece.request_id for piece in pieces)
-        ended = {piece.completion.finish_reason for piece in pieces if piece.completion}
-        if "error" in ended:
-            raise CheckpointError("the target's logits are not finite")
+        ended = [piece.completion for piece in pieces if piece.completion]
+        for completion in ended:
+            require_no_error(completion)
         if ended or engine.stats().preemptions:
             raise OptionError("the batch cannot run to the end of the timing: raise max_seq_len or max_bytes")
         done += steady
@@ -165,13 +167,13 @@ def _experts_touched(
     pair: Pair, options: EngineOptions, prompts: list[list[int]], params: SamplingParams, steps: int
 ) -> float:
     """The mean over layers and steps. Counting costs time, so it is done in a second run of the same steps."""
-    mixtures = [module for module in pair.target.modules() if isinstance(module, Mixture)]
+    mixtures = [module for module in pair.target.modules() if isinstance(module, MixtureOfExperts)]
     if not mixtures:
         return 0
     count = mixtures[0].router.spec.count
     chosen = torch.zeros(len(mixtures), count + 1, device=pair.device)  # the last is the shared expert
 
-    def note(layer: int, mixture: Mixture, inputs: tuple[torch.Tensor]) -> None:
+    def note(layer: int, mixture: MixtureOfExperts, inputs: tuple[torch.Tensor, bool]) -> None:
         chosen[layer].zero_().index_fill_(0, mixture.router.choose(*inputs).experts.flatten().long(), 1)
 
     with ExitStack() as stack:

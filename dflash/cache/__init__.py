@@ -1,1 +1,1 @@
-"""Pools of K/V, their pages, and the tables that slots index."""
+"""The KV cache and the recurrent states: their groups, their plan, the page allocator, and the device's pools."""

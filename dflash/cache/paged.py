@@ -1,48 +1,26 @@
-"""A pool of K/V on the device, with its page table and lengths, and the view that one forward pass has of it."""
+"""A paged KV cache on the device, with its page table and lengths, and the view that one forward pass has of it."""
 
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from dflash.cache.batch import ForwardBatch
 from dflash.cache.pages import SCRATCH_PAGE
 from dflash.cache.plan import CachePlan, PoolPlan
 from dflash.cache.recurrent import RecurrentView
 from dflash.ops.address import PageLayout, Rows, map_addresses, move_rows
 from dflash.ops.attention import Mask, paged_attention
-from dflash.ops.echo import Text
+from dflash.ops.bigram_bonus import TokenHistory
+from dflash.ops.delta import DeltaWeights
 from dflash.ops.rope import HeadSpec, rope_and_cache
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Which requests a pass runs, and with how many rows each."""
-
-    slots: Tensor  # [requests]
-    starts: Tensor  # [requests + 1]
-    total: int
-    most: int
-    uniform: bool
-    max_keys: int  # the host's bound on a request's length after the pass
-
-    @classmethod
-    def of_blocks(cls, slots: Tensor, rows: int, max_keys: int) -> "Batch":
-        return cls(slots, _even_starts(len(slots), rows, slots.device), len(slots) * rows, rows, True, max_keys)
-
-
-@cache
-def _even_starts(requests: int, rows: int, device: torch.device) -> Tensor:
-    """Never evicted: captured graphs read these."""
-    return torch.arange(requests + 1, device=device) * rows
-
-
-@dataclass(frozen=True)
 class PagedView:
-    """All that a forward pass knows about its rows. It holds until the cache's lengths advance."""
+    """All that a forward pass knows about its rows. It holds until it is committed."""
 
-    pool: Tensor
+    cache: "PagedCache"
     rows: Rows
     mask: Mask
     max_keys: int
@@ -50,43 +28,52 @@ class PagedView:
     addresses: Tensor  # [rows]
     recurrent: RecurrentView | None = None
 
+    @property
+    def batch_invariant(self) -> bool:
+        return self.rows.batch_invariant
+
     def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
-        return rope_and_cache(qkv, spec, self.pool[layer], self.addresses)
+        """Writes the rows' K/V, and returns their queries."""
+        return rope_and_cache(qkv, spec, self.cache.pool[layer], self.addresses, self.batch_invariant)
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
-        return paged_attention(self.store(layer, qkv, spec), self.pool[layer], self.rows, self.mask, self.max_keys)
+        queries = self.store(layer, qkv, spec)
+        return paged_attention(queries, self.cache.pool[layer], self.rows, self.mask, self.max_keys)
 
-    def recur(self, *arguments: Any) -> Tensor:
+    def recur(self, layer: int, projected: Tensor, weights: DeltaWeights) -> Tensor:
         assert self.recurrent is not None
-        return self.recurrent.recur(*arguments)
+        return self.recurrent.recur(layer, projected, weights)
 
-    def keep(self, path: Tensor) -> None:
-        """Moves the accepted rows of a tree to the front of their block."""
-        move_rows(self.pool, self.addresses.view(len(path), -1), path)
+    def commit(self, path: Tensor | None, counts: Tensor) -> None:
+        """Keeps `counts` rows of each request: those on a tree's `path`, or without one the first."""
+        if self.recurrent:
+            self.recurrent.commit(path, counts)
+        if path is not None:
+            self.cache.compact(self.addresses, path)
+        self.cache.advance(self.rows.slots, counts)
 
 
 class PagedCache:
-    """`lengths` and `table` have a row for each slot, the dummy slot included.
+    """One cache group's K/V. `lengths` and `table` have a row for each slot, the dummy slot included.
 
-    A pass writes all its rows after the request's length, and `advance` then keeps the first few. What lies past the
-    length is never read, so rejected rows need no cleaning up.
+    A pass writes all its rows after the request's length, and its commit then keeps some. What lies past the length is
+    never read, so rejected rows need no cleaning up.
     """
 
-    def __init__(self, pool: PoolPlan, plan: CachePlan, slots: int, dtype: torch.dtype, device: torch.device) -> None:
-        shape = pool.shape
-        assert shape is not None
-        self.layout = PageLayout(plan.page_size // shape.ranks, plan.kernel_page_size)
-        tokens = pool.pages * self.layout.page_size
-        self.pool = torch.empty(shape.layers, 2, tokens, shape.kv_heads, shape.head_dim, dtype=dtype, device=device)
+    def __init__(self, pool: PoolPlan, plan: CachePlan, slots: int, device: torch.device) -> None:
+        self.group = group = pool.group
+        self.layout = PageLayout(plan.page_size // group.ranks, plan.kernel_page_size)
+        shape = group.layers, 2, pool.pages * self.layout.page_size, group.kv_heads, group.head_dim
+        self.pool = torch.empty(shape, dtype=getattr(torch, group.dtype), device=device)
         self.table = torch.full(
             (slots, plan.request_pages * self.layout.parts), SCRATCH_PAGE, dtype=torch.int32, device=device
         )
         self.lengths = torch.zeros(slots, dtype=torch.int64, device=device)
 
-    def new_text(self) -> Text:
-        """Room for a token at each address, and after those for the padding's address of -1."""
+    def new_token_history(self) -> TokenHistory:
+        """Allocates room for a token at each address, and after those for the padding's address of -1."""
         tokens = self.lengths.new_zeros(self.pool.shape[2] + 1)
-        return Text(tokens, self.lengths, self.table, self.layout.kernel_page_size)
+        return TokenHistory(tokens, self.lengths, self.table, self.layout.kernel_page_size)
 
     def reset(self, slots: Tensor, lengths: Tensor) -> None:
         """Forgets the slots' last requests. The new ones start with a cached prefix of these lengths."""
@@ -97,19 +84,30 @@ class PagedCache:
         """Makes `pages[i]` page number `indices[i]` of `slots[i]`."""
         self.table.view(len(self.table), -1, self.layout.parts)[slots, indices] = self.layout.kernel_pages(pages)
 
-    def view(self, batch: Batch, mask: Mask) -> PagedView:
-        rows = Rows(batch.slots, batch.starts, self.lengths, self.table, self.layout, batch.most, batch.uniform)
-        positions, addresses = self.lengths.new_empty(batch.total), self.lengths.new_empty(batch.total)
+    def pages_of(self, slot: int) -> list[int]:
+        """Reads a slot's page table back to the host."""
+        return (self.table[slot, :: self.layout.parts] // self.layout.parts).tolist()
+
+    def view(self, batch: ForwardBatch, mask: Mask) -> PagedView:
+        rows = Rows(
+            batch.slots, batch.starts, self.lengths, self.table, self.layout,
+            batch.max_rows, batch.uniform, batch.batch_invariant,
+        )  # fmt: skip
+        positions, addresses = self.lengths.new_empty(batch.total_rows), self.lengths.new_empty(batch.total_rows)
         map_addresses(addresses, positions, rows)
         max_keys = min(batch.max_keys, self.table.shape[1] * self.layout.kernel_page_size * self.layout.world)
-        return PagedView(self.pool, rows, mask, max_keys, positions, addresses)
+        return PagedView(self, rows, mask, max_keys, positions, addresses)
+
+    def compact(self, addresses: Tensor, path: Tensor) -> None:
+        """Moves the K/V of a tree's accepted rows to where a chain would have had them."""
+        move_rows(self.pool, addresses.view(len(path), -1), path)
 
     def advance(self, slots: Tensor, counts: Tensor) -> None:
         self.lengths.index_add_(0, slots, counts)
 
 
 class DraftContext(PagedCache):
-    """The drafter's K/V of the target's features, indexed by slot like the target's own."""
+    """A proposer's K/V of the target's features, indexed by slot like the target's own."""
 
     @property
     def ctx_len(self) -> Tensor:

@@ -1,9 +1,9 @@
-"""Who holds which page of a pool, and what the idle ones still cache. This is the host's side: no tensors.
+"""The page allocator: who holds which page of a pool, and which prefixes the idle ones cache.
 
-In the pool of recurrent states, a "page" is one whole state.
+This is the host's side, with no tensors. In the pool of recurrent states, a "page" is one whole state.
 """
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 SCRATCH_PAGE = 0  # what every unset table entry points to; never a request's
@@ -32,7 +32,7 @@ class PageAllocator:
         return len(self._idle)
 
     def take(self, count: int) -> list[int]:
-        """Pages to write to."""
+        """Allocates pages to write to, and evicts cached prefixes if it must."""
         if count > self.free:
             raise RuntimeError(f"{count} pages were asked for, and {self.free} are free")
         pages = [self._next() for _ in range(count)]
@@ -75,6 +75,16 @@ class PageAllocator:
         self._idle.pop(page, None)
         self._holders[page] = self._holders.get(page, 0) + 1
         return page
+
+    def is_writable(self, page: int) -> bool:
+        return self._holders.get(page) == 1 and page not in self._keys
+
+    def check_invariants(self, held: Counter[int]) -> None:
+        """`held` counts the requests that hold each page."""
+        assert held == self._holders, "a page's reference count is wrong"
+        assert sorted([*held, *self._idle, *self._returned]) == list(range(1, self._untouched)), "a page is lost"
+        assert {page: key for key, page in self._pages.items()} == self._keys, "a key leads to another's page"
+        assert self._idle.keys() <= self._keys.keys(), "an idle page has no key"
 
     def forget(self, key: bytes) -> None:
         page = self._pages.pop(key, None)

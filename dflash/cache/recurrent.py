@@ -32,8 +32,9 @@ class RecurrentView:
             return verify_blocks(projected, weights, layer, self.states, self.rows, self.journal)
         return scan_chunks(projected, weights, layer, self.states, self.rows)
 
-    def commit(self, counts: Tensor) -> None:
-        """Call it once after the pass, and before the lengths advance."""
+    def commit(self, path: Tensor | None, counts: Tensor) -> None:
+        """Applies each request's first `counts` rows. It must run before the lengths advance."""
+        assert path is None, "a recurrent state follows one chain"
         if self.rows.uniform:
             commit_blocks(counts, self.states, self.rows, self.journal)
 
@@ -92,6 +93,8 @@ class RecurrentCache:
 
     def view(self, rows: Rows) -> RecurrentView:
         batch, _, _, most = self.journal.decays.shape
-        if rows.uniform and (len(rows.slots) > batch or rows.most > most):
-            raise ValueError(f"{len(rows.slots)} blocks of {rows.most} rows overrun a journal for {batch} of {most}")
+        if rows.uniform and (len(rows.slots) > batch or rows.max_rows > most):
+            raise ValueError(
+                f"{len(rows.slots)} blocks of {rows.max_rows} rows overrun a journal for {batch} of {most}"
+            )
         return RecurrentView(self.states, self.journal, rows)

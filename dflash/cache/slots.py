@@ -1,6 +1,7 @@
-"""What the device knows about each request, apart from its K/V."""
+"""What the device knows about each request, apart from its KV cache."""
 
 import torch
+from torch import Tensor
 
 
 class SlotTable:
@@ -13,3 +14,7 @@ class SlotTable:
         # How far the lengths may still advance. The host learns of a request's end one step late, and this keeps
         # that extra step inside the request's pages.
         self.room = torch.zeros(rows, dtype=torch.int64, device=device)
+
+    def advance(self, slots: Tensor, counts: Tensor, anchors: Tensor) -> None:
+        self.room.index_add_(0, slots, counts, alpha=-1)
+        self.anchors.index_copy_(0, slots, anchors)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dflash.errors import DFlashError
 from dflash.parallel.environment import launched_rank, launched_ranks
-from dflash.parallel.loss import LostRankError, contact, exit_now
+from dflash.parallel.watchdog import LostRankError, contact, exit_now
 
 if TYPE_CHECKING:
     from dflash.parallel.world import World

@@ -1,1 +1,1 @@
-"""The scheduler, the step, and the public `Engine`."""
+"""The public `Engine` and `AsyncEngine`, and the loop that joins the scheduler to the runner."""

@@ -1,16 +1,26 @@
-"""The loop: schedule, launch, and digest the step before."""
+"""The engine's loop: schedule, launch, and process the step before."""
 
+import logging
+import traceback
+from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from dflash.config import EngineOptions
-from dflash.engine.launch import Launch
-from dflash.engine.runner import Runner
-from dflash.engine.scheduler import Scheduler
-from dflash.engine.sizing import free_bytes, plan_for, spare_bytes
-from dflash.engine.state import Request
-from dflash.errors import OptionError
-from dflash.models.pair import Pair, check_placement
-from dflash.parallel.mesh import SINGLE, Mesh
+import torch
+
+from dflash.engine.inputs import InputProcessor
+from dflash.engine.turns import Turns
+from dflash.models.pair import Pair
+from dflash.parallel.mesh import Mesh
+from dflash.request import SamplingNeeds
+from dflash.runner.memory import MemoryPlan
+from dflash.runner.pending import PendingStep
+from dflash.runner.runner import ModelRunner
+from dflash.scheduler.request import Failure, Request
+from dflash.scheduler.scheduler import Scheduler
+from dflash.speculation.policy import SpeculationPolicy
+
+logger = logging.getLogger("dflash")
 
 
 @dataclass(frozen=True)
@@ -30,79 +40,133 @@ class Stats:
     prefix_hit_tokens: int
 
 
-class Core:
-    def __init__(self, pair: Pair, options: EngineOptions, mesh: Mesh = SINGLE, spare: int | None = None) -> None:
-        self.pair = pair
-        check_placement(options, pair.dtype, pair.device)
-        draft = pair.drafter.spec if pair.drafter else None
-        spare = spare_bytes(pair.device) if spare is None else spare
-        self.plan = plan_for(pair.target.spec, draft, options, pair.dtype, spare)
-        if self.plan.bytes > (memory := free_bytes(pair.device)):
-            raise OptionError(
-                f"the caches would take {self.plan.bytes:,} bytes, and {pair.device} has {memory:,}; "
-                "lower max_bytes or max_seq_len"
-            )
-        self.runner = Runner(pair, self.plan, options, mesh)
+class Add(NamedTuple):
+    request: Request
+
+
+class Abort(NamedTuple):
+    request: Request
+
+
+class AllowSteps(NamedTuple):
+    request: Request
+    steps: int
+
+
+Command = Add | Abort | AllowSteps
+
+
+class EngineCore:
+    """Anyone can append to `commands` at any time, even a finalizer in the middle of a step: they are carried out
+    between steps. Every method must run inside one of the `turns`."""
+
+    def __init__(self, pair: Pair, memory: MemoryPlan, mesh: Mesh, policy: SpeculationPolicy) -> None:
+        self.pair, self.memory, self.config, self.plan = pair, memory, memory.config, memory.cache
+        options = self.config.options
+        self.runner = ModelRunner(pair, self.config, self.plan, mesh, policy, memory.graph_bytes)
         self.scheduler = Scheduler(self.plan, options.max_batch, options.max_prefill_tokens)
-        self._in_flight: list[Launch] = []
-        self._unfinished: dict[Request, None] = {}  # in the order of their arrival
+        self.inputs = InputProcessor(pair.tokenizer, self.config.target.vocab_size, self.plan.max_seq_len)
+        self.commands: deque[Command] = deque()
+        self.turns = Turns()
+        self._pending: list[PendingStep] = []
+        self._interrupted = False  # true while the state is changing, and so after an interrupt
 
-    def add(self, request: Request) -> None:
-        self._unfinished[request] = None
-        self.scheduler.add(request)
+    @property
+    def has_work(self) -> bool:
+        return bool(self.commands or self._pending or self._interrupted) or self.scheduler.has_work
 
-    def advance(self) -> None:
-        """Launches the next step, and takes in the one before while the device works."""
+    def step(self) -> Exception | None:
+        """Runs the loop once. If a pass raised, only its requests fail, and an unexpected exception is returned."""
+        self.catch_up()
         try:
-            earlier, self._in_flight = self._in_flight, self.runner.launch(self.scheduler.schedule())
-            for launch in self._in_flight:
-                for request in filter(None, launch.requests):
-                    request.in_flight += 1
-            for launch in earlier:
-                self._digest(launch)
-        except BaseException:
-            self._restart()
-            raise
+            return self._step()
+        except Exception as error:  # outside any one pass, so the device's state is unknown
+            return self._fail_the_batch(error)
 
-    def _digest(self, launch: Launch) -> None:
-        self.runner.learn_from(launch)
-        for request, tokens, nonfinite_draft, logprobs in launch.outcomes():
-            request.in_flight -= 1
-            if request.finish_reason is None:
-                request.nonfinite_drafts += nonfinite_draft
-                request.extend(tokens, launch.shape.rows - 1, logprobs)
-                if request.finish_reason is not None:
-                    self._remove(request)
+    def _step(self) -> Exception | None:
+        self._interrupted = True
+        output = self.scheduler.schedule()
+        launched = self.runner.launch(output)
+        for pending in self._pending:  # the device works on the new step meanwhile
+            for request, new in self.runner.wait_for(pending):
+                self.scheduler.update(request, new)
+        self._pending = launched.pending
+        unexpected = [self._fail(failed.requests, failed.error) for failed in launched.failed]
+        self._interrupted = False
+        return next(filter(None, unexpected), None)
 
-    def _remove(self, request: Request) -> None:
-        del self._unfinished[request]
-        self.scheduler.remove(request)
+    def catch_up(self) -> None:
+        """Carries out the commands so far."""
+        self._recover()
+        self._interrupted = True
+        for _ in range(len(self.commands)):
+            self._apply(self.commands[0])  # doing it again after an interrupt is harmless
+            self.commands.popleft()
+        self._interrupted = False
 
-    def _restart(self) -> None:
+    def _recover(self) -> None:
         """After an interrupt the device's state is unknown. The host's is whole, so the requests resume from it."""
-        self._in_flight = []
-        self._unfinished = {request: None for request in self._unfinished if request.finish_reason is None}
-        self.scheduler.start_over(list(self._unfinished))
+        if self._interrupted:
+            self._pending = []
+            self.scheduler.reset()
+            self._interrupted = False
 
-    def abort(self, request: Request) -> None:
-        if request.finish_reason is None:
-            request.finish_reason = "abort"
-            self._remove(request)
+    def _apply(self, command: Command) -> None:
+        match command:
+            case Add(request):
+                self.scheduler.add(request)
+            case Abort(request):
+                self.scheduler.finish(request, "abort")
+            case AllowSteps(request, steps):
+                self.scheduler.allow_steps(request, steps)
 
-    def warm_up(self, sampled: bool) -> None:
-        self.runner.warm_up(sampled)
+    def _fail_the_batch(self, error: Exception) -> Exception | None:
+        """With nothing running, the head of the queue fails, so that the same error cannot repeat for ever."""
+        batch = list(self.scheduler.running) or list(self.scheduler.unfinished)[:1]
+        self._recover()
+        self._interrupted = True
+        unexpected = self._fail(batch, error)
+        self._interrupted = False
+        return unexpected
+
+    def _fail(self, requests: list[Request], error: Exception) -> Exception | None:
+        self.runner.check_device()
+        traceback.clear_frames(error.__traceback__)  # they hold the pass's tensors
+        if isinstance(error, torch.OutOfMemoryError):
+            failure = Failure("out_of_memory", "the device ran out of memory; free some, or lower max_bytes")
+            logger.warning("%s (%d requests failed)", failure.message, len(requests))
+        else:
+            failure = Failure("internal", f"a step raised {type(error).__name__}", error)
+        for request in requests:
+            self.scheduler.finish(request, "error", failure)
+        return failure.exception
+
+    def warm_up(self, needs: SamplingNeeds) -> None:
+        self.runner.warm_up(needs)
+
+    def current_stats(self) -> Stats:
+        self.catch_up()
+        return self.stats()
+
+    def stats(self) -> Stats:
+        scheduler = self.scheduler
+        pools = [
+            PoolStats(pool.name, pool.bytes, (scheduler.kv_cache.free_pages(pool.group) + 1) * pool.page_bytes)
+            for pool in self.plan.pools
+        ]
+        return Stats(
+            pools=pools,
+            free_slots=len(scheduler.free_slots),
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(scheduler.parked),
+            preemptions=scheduler.preemptions,
+            prefix_hit_tokens=scheduler.prefix_hit_tokens,
+        )
+
+    def check_invariants(self) -> None:
+        self.catch_up()
+        self.scheduler.check_invariants()
+        self.runner.check_invariants(self.scheduler.kv_cache)
 
     def close(self) -> None:
         """Releases what dropping the core would not."""
-
-    def stats(self) -> Stats:
-        scheduler, memory = self.scheduler, self.scheduler.memory
-        free = [allocator.free for allocator in memory.allocators]
-        if memory.snapshots:
-            free[-1] = memory.snapshots.free
-        pools = [
-            PoolStats(pool.name, pool.bytes, (pages + 1) * pool.page_bytes)
-            for pool, pages in zip(self.plan.pools, free, strict=True)
-        ]
-        counts = len(scheduler.free_slots), len(scheduler.running), len(scheduler.waiting)
-        return Stats(pools, *counts, scheduler.preemptions, memory.prefix_hit_tokens)

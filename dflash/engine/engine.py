@@ -1,96 +1,103 @@
 """The public engine."""
 
-import gc
+import inspect
 import os
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
-from typing import Any
-
-import torch
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any, TypeVar
 
 from dflash import checks
-from dflash.config import DEFAULT_TARGET, EngineOptions, KvCacheConfig
-from dflash.engine.core import Core, Stats
-from dflash.engine.intake import Params, Prompt, as_list, new_request, params_for_each, prompt_ids
-from dflash.engine.lockstep import open_in_lockstep
-from dflash.engine.sizing import plan_for
-from dflash.engine.state import Request
-from dflash.errors import DFlashError, OptionError, PromptError
-from dflash.models.pair import Pair, PairSpec, placement
+from dflash.config import DEFAULT_TARGET, EngineOptions
+from dflash.engine.core import Abort, Add, AllowSteps, EngineCore, Stats
+from dflash.engine.inputs import Params, Prompt
+from dflash.engine.outputs import STREAM_LEAD, AnswerReader, Cursor, raise_internal_failure
+from dflash.engine.startup import open_core, release_gpu_memory
+from dflash.errors import DFlashError, OptionError
+from dflash.models.pair import Pair, PairSpec
 from dflash.models.tokenizer import Conversation
-from dflash.parallel.mesh import mesh_for
-from dflash.request import Completion, Piece, SamplingParams
+from dflash.request import Completion, Piece, SamplingNeeds, SamplingParams
+from dflash.scheduler.request import Request
+from dflash.speculation.policy import PolicyFactory
+from dflash.speculation.proposer import ProposerSpec
+
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+def with_option_keywords(init: Init) -> Init:
+    """Shows the fields of `EngineOptions` in place of a constructor's `**options`, to `help` and `inspect`."""
+    *leading, _ = inspect.signature(init).parameters.values()
+    keywords = [
+        inspect.Parameter(option.name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=option.type)
+        for option in fields(EngineOptions)
+        if option.name != "model"
+    ]
+    # The constructors take None for the default `kv_cache`.
+    keywords = [keyword.replace(default=None) if keyword.name == "kv_cache" else keyword for keyword in keywords]
+    init.__signature__ = inspect.Signature([*leading, *keywords])  # type: ignore[attr-defined]
+    return init
 
 
 class Engine:
-    """Decodes batches of requests, speculatively if it has a drafter. Use it from one thread at a time.
+    """Decodes batches of requests, speculatively if it has a drafter. Calls from several threads share a batch.
 
-    `docs/api.md` describes the options.
+    The keywords are the fields of `EngineOptions`, which `docs/api.md` describes.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] = DEFAULT_TARGET,
-        *,
-        draft: str | os.PathLike[str] | None = "auto",
-        device: str = "auto",
-        dtype: str = "auto",
-        max_batch: int = EngineOptions.max_batch,
-        max_seq_len: int | None = None,
-        block_size: int | None = None,
-        speculation: str = "auto",
-        tree_size: int | None = None,
-        max_prefill_tokens: int = EngineOptions.max_prefill_tokens,
-        kv_cache: KvCacheConfig | None = None,
-        deterministic: bool = False,
-        tensor_parallel: int = 1,
-        context_parallel: int = 1,
-        **unknown: Any,
-    ) -> None:
-        given: dict[str, Any] = locals() | {"kv_cache": KvCacheConfig() if kv_cache is None else kv_cache}
-        names = [option.name for option in fields(EngineOptions)]
-        checks.known_keys("option", unknown, names)
-        self._open(EngineOptions(**{name: given[name] for name in names}), None)
+    @with_option_keywords
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_TARGET, **options: Any) -> None:
+        checks.known_keys("option", options, [option.name for option in fields(EngineOptions)])
+        if options.get("kv_cache") is None:
+            options.pop("kv_cache", None)
+        self._open(EngineOptions(model, **options))  # type: ignore[arg-type]
 
     @classmethod
-    def from_options(cls, options: EngineOptions, pair: Pair | PairSpec | None = None) -> "Engine":
-        """A `pair` stands in for `options.model` and `options.draft`. Several engines can share a loaded one."""
+    def from_options(
+        cls,
+        options: EngineOptions,
+        pair: Pair | PairSpec | None = None,
+        *,
+        proposer: ProposerSpec | None = None,
+        policy: PolicyFactory | None = None,
+    ) -> "Engine":
+        """A `pair` stands in for `options.model` and `options.draft`; several engines can share a loaded one.
+        A `proposer` and a `policy` stand in for those that the options choose."""
         engine = cls.__new__(cls)
-        engine._open(options, pair)
+        engine._open(options, pair, proposer, policy)
         return engine
 
-    def _open(self, options: EngineOptions, pair: Pair | PairSpec | None) -> None:
-        try:
-            self._open_core: Core | None = _load(options, pair)
-        except BaseException as error:
-            _drop_tensors_of(error)
-            if isinstance(error, torch.OutOfMemoryError):
-                raise OptionError(f"the models and their caches do not fit the device: {error}") from None
-            raise
+    def _open(
+        self,
+        options: EngineOptions,
+        pair: Pair | PairSpec | None = None,
+        proposer: ProposerSpec | None = None,
+        policy: PolicyFactory | None = None,
+    ) -> None:
+        self._core: EngineCore | None = open_core(options, pair, proposer, policy)
         self.options = options
-        self._issued = 0
-        self._added: dict[int, Request] = {}  # those that `step` reports on
+        self._added: dict[int, AnswerReader] = {}  # the requests that `step` reports on
+        self._inbox: set[Request] = set()  # those of them that have news
 
     @property
-    def _core(self) -> Core:
-        if self._open_core is None:
+    def core(self) -> EngineCore:
+        """The scheduler and the runner. Unlike the rest of this class, they may change in any release."""
+        if (core := self._core) is None:
             raise DFlashError("the engine is closed")
-        return self._open_core
+        return core
 
     @property
     def pair(self) -> Pair:
         """The loaded target, drafter and tokenizer."""
-        return self._core.pair
+        return self.core.pair
 
     @property
     def max_seq_len(self) -> int:
-        return self._core.plan.max_seq_len
+        return self.core.plan.max_seq_len
 
     @property
     def block_size(self) -> int:
-        """1 without a drafter."""
-        return self._core.plan.block_size
+        """The most tokens that a step adds to a request: 1 in plain decoding."""
+        return self.core.plan.step_tokens
 
     @property
     def busy(self) -> bool:
@@ -99,15 +106,13 @@ class Engine:
 
     def generate(self, prompts: Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Continues raw texts or lists of token ids. If one is refused, none runs."""
-        entries = [prompts] if isinstance(prompts, str) else as_list(prompts, "prompts must be a list")
-        return self._run_all(entries, params, lambda prompt: prompt_ids(self.pair, prompt, {}))
+        return self._complete(self.core.inputs.from_prompts(prompts, params))
 
     def chat(
         self, conversations: Sequence[Conversation], params: Params = None, **template_kwargs: Any
     ) -> list[Completion]:
         """Answers conversations, each a list of messages, through the target's chat template."""
-        entries = as_list(conversations, "conversations must be a list of conversations")
-        return self._run_all(entries, params, lambda chat: self.pair.tokenizer.encode_chat(chat, **template_kwargs))
+        return self._complete(self.core.inputs.from_conversations(conversations, params, template_kwargs))
 
     def stream(
         self,
@@ -116,51 +121,68 @@ class Engine:
         **template_kwargs: Any,
     ) -> Iterator[Piece]:
         """Yields the answer as it grows. Closing or dropping the iterator cancels the request."""
-        return self._pieces(self._request(prompt_ids(self.pair, prompt_or_conversation, template_kwargs), params))
+        return self._pieces(self.core.inputs.from_either(prompt_or_conversation, params, template_kwargs))
 
     def add(self, prompt: Prompt | Conversation, params: SamplingParams | None = None, **template_kwargs: Any) -> int:
         """Queues a request and returns its id. `step` reports on it."""
-        request = self._request(prompt_ids(self.pair, prompt, template_kwargs), params)
-        self._core.add(request)
-        self._added[request.id] = request
+        request = self.core.inputs.from_either(prompt, params, template_kwargs)
+        request.inbox = self._inbox
+        self._added[request.id] = AnswerReader(request)
+        self.core.commands.append(Add(request))
         return request.id
 
     def abort(self, request_id: int) -> None:
-        """Frees the request's slot and pages at once; the next `step` gives its last piece. It may have ended."""
-        if not checks.is_integer(request_id) or not 0 <= request_id < self._issued:
+        """Frees the request's slot and pages; the next `step` gives its last piece. It may have ended."""
+        if not checks.is_integer(request_id) or not 0 <= request_id < self.core.inputs.issued:
             raise OptionError(f"there is no request with the id {request_id!r}")
-        if request_id in self._added:
-            self._core.abort(self._added[request_id])
+        if reader := self._added.get(request_id):
+            self.core.commands.append(Abort(reader.request))
 
     def step(self) -> list[Piece]:
         """Launches one step, and returns what the requests from `add` gained in the step before."""
-        self._core.advance()
-        pieces = [request.take_piece() for request in self._added.values() if request.has_news]
-        for piece in pieces:
-            if piece.completion is not None:
-                del self._added[piece.request_id]
-        return pieces
+        read: list[tuple[AnswerReader, Cursor]] = []
+        try:
+            return self.core.turns.take(partial(self._step, read))
+        except BaseException:  # the caller gets no pieces, so the next call must give them
+            for reader, cursor in read:
+                reader.cursor = cursor
+                self._added[reader.request.id] = reader
+                self._inbox.add(reader.request)
+            raise
 
     def stats(self) -> Stats:
-        return self._core.stats()
+        turns = self.core.turns
+        return self.core.stats() if turns.is_mine else turns.take(lambda: self.core.current_stats())
 
-    def warm_up(self, sampled: bool = False) -> None:
-        """On a GPU, compiles kernels and captures graphs now, which otherwise happens when each is first needed."""
-        if self.pair.device.type == "cuda":
-            self._core.warm_up(sampled)
-            for length in (8, 24, 48, 96):  # products have a kernel for each size of tile
-                prompt = [0] * min(length, self.max_seq_len - 1)
-                self.generate([prompt], SamplingParams(max_tokens=1, temperature=float(sampled)))
+    def check_invariants(self) -> None:
+        """Raises `AssertionError` if a slot, a page or a request is lost, or the device's tables are not the host's."""
+        self.core.turns.take(lambda: self.core.check_invariants())
+
+    def warm_up(self, sampled: bool = False, params: SamplingParams | None = None) -> None:
+        """On a GPU, compiles kernels and captures graphs now, which otherwise happens when each is first needed.
+
+        It prepares for greedy requests, or `sampled` ones, or those with the sampling and penalties of `params`.
+        """
+        if self.pair.device.type != "cuda":
+            return
+        params = replace(params or SamplingParams(temperature=float(sampled)), max_tokens=1)
+        self.core.turns.take(lambda: self.core.warm_up(SamplingNeeds.of(params)))
+        for length in (8, 24, 48, 96):  # GEMMs have a kernel for each size of tile
+            request = self.core.inputs.request([0] * min(length, self.max_seq_len - 1), params)
+            request.uses_prefix_cache = False
+            self._complete([request])
 
     def close(self) -> None:
-        """Releases the weights and the caches."""
-        on_gpu = self._open_core is not None and self.pair.device.type == "cuda"
-        if self._open_core is not None:
-            self._open_core.close()
-        self._open_core, self._added = None, {}
+        """Releases the weights and the caches. Calls that wait on other threads raise an error."""
+        if (core := self._core) is None:
+            return
+        on_gpu = core.pair.device.type == "cuda"
+        self._core, self._added = None, {}
+        if not core.turns.is_mine:
+            core.turns.take(core.close)
+        del core
         if on_gpu:
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_gpu_memory()
 
     def __enter__(self) -> "Engine":
         return self
@@ -168,68 +190,46 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _request(self, ids: list[int], params: SamplingParams | None) -> Request:
-        request = new_request(self._issued, ids, params, self.pair, self.max_seq_len)
-        self._issued += 1
-        return request
+    def _step(self, read: list[tuple[AnswerReader, Cursor]]) -> list[Piece]:
+        if unexpected := self.core.step():
+            raise unexpected
+        pieces = []
+        for request in sorted(self._inbox, key=lambda request: request.id):
+            reader = self._added.get(request.id)
+            if reader and reader.has_news():
+                read.append((reader, reader.cursor))
+                pieces.append(reader.read())
+                if request.is_finished:
+                    del self._added[request.id]
+        self._inbox.clear()
+        return pieces
 
-    def _run_all(self, entries: list[Any], params: Params, encode: Callable[[Any], list[int]]) -> list[Completion]:
-        requests = []
-        for index, (entry, own) in enumerate(zip(entries, params_for_each(params, len(entries)), strict=True)):
-            try:
-                requests.append(self._request(encode(entry), own))
-            except PromptError as error:
-                raise PromptError(f"prompt {index}: {error}" if len(entries) > 1 else str(error)) from None
-        core = self._core
-        for request in requests:
-            core.add(request)
+    def _step_until(self, done: Callable[[], bool]) -> None:
+        self.core.turns.repeat_until(done, lambda: self.core.step())
+
+    def _complete(self, requests: list[Request]) -> list[Completion]:
+        commands = self.core.commands
         try:
+            commands.extend([Add(request) for request in requests])
             for request in requests:
-                while request.finish_reason is None:
-                    core.advance()
+                self._step_until(partial(getattr, request, "is_finished"))
+                raise_internal_failure(request)
         finally:
-            for request in requests:
-                core.abort(request)
-        return [completion for request in requests if (completion := request.take_piece().completion)]
+            commands.extend([Abort(request) for request in requests if not request.is_finished])
+        return [completion for request in requests if (completion := AnswerReader(request).read().completion)]
 
     def _pieces(self, request: Request) -> Iterator[Piece]:
-        self._core.add(request)
+        commands, reader = self.core.commands, AnswerReader(request)
+        request.step_allowance = STREAM_LEAD
         try:
+            commands.append(Add(request))
             while True:
-                while not request.has_news:
-                    self._core.advance()
-                piece = request.take_piece()
+                self._step_until(reader.has_news)
+                piece = reader.read()
+                raise_internal_failure(request)
+                commands.append(AllowSteps(request, request.progress.steps + STREAM_LEAD))
                 yield piece
                 if piece.completion is not None:
                     return
         finally:
-            if self._open_core is not None:
-                self._core.abort(request)
-
-
-def _load(options: EngineOptions, pair: Pair | PairSpec | None) -> Core:
-    dtype, device = (pair.dtype, pair.device) if isinstance(pair, Pair) else placement(options)
-    mesh = mesh_for(options.tensor_parallel, options.context_parallel, device)
-
-    def load() -> Pair:
-        if isinstance(pair, Pair):
-            if pair.ranks != mesh.tensor:
-                raise OptionError(
-                    f"the pair was not loaded for tensor_parallel={options.tensor_parallel} on these ranks"
-                )
-            return pair
-        spec = pair or PairSpec.read(options.model, options.draft)
-        part = spec.part(options.tensor_parallel)
-        plan_for(part.target, part.draft, options, dtype, 0)  # refuses bad sizes before the weights load
-        return spec.build(dtype, device, mesh.tensor)
-
-    return Core(load(), options) if mesh.replica.alone else open_in_lockstep(load, options, mesh)
-
-
-def _drop_tensors_of(error: BaseException) -> None:
-    """A traceback keeps its frames' variables alive, and with them the weights, for as long as the caller keeps it."""
-    for cause in filter(None, (error, error.__context__)):
-        traceback.clear_frames(cause.__traceback__)
-    if torch.cuda.is_initialized():
-        gc.collect()
-        torch.cuda.empty_cache()
+            commands.append(Abort(request))

@@ -6,50 +6,51 @@ import torch
 from torch import nn
 
 from dflash import checks
-from dflash.cache.plan import CachePlan
 from dflash.config import EngineOptions
-from dflash.engine.sizing import CPU_CACHE_BYTES, free_bytes, largest_batch, plan_for, spare_of
+from dflash.engine.resolve import check_options, resolve
 from dflash.errors import OptionError
 from dflash.models.pair import PairSpec, placement
 from dflash.parallel.group import Group
+from dflash.runner.config import ResolvedConfig
+from dflash.runner.memory import DoesNotFitError, MemoryPlan, free_bytes, plan_memory
+
+_ALLOCATOR_BYTES = 48 * 2**20  # what torch's allocator holds beyond the weights themselves
 
 
 @dataclass(frozen=True)
 class Footprint:
-    dtype: torch.dtype
+    config: ResolvedConfig
     device_bytes: int  # free before loading
     target_bytes: int
     drafter_bytes: int
-    journal_bytes: int  # where verified rows wait to be applied to the recurrent states
-    cache: CachePlan
 
-    @property
-    def total_bytes(self) -> int:
-        return self.target_bytes + self.drafter_bytes + self.journal_bytes + self.cache.bytes
+    def plan(self) -> MemoryPlan:
+        """Returns what an engine would choose, with estimated peaks in place of measured ones."""
+        free = self.device_bytes - self.target_bytes - self.drafter_bytes
+        if self.config.device.type == "cuda":
+            free -= _ALLOCATOR_BYTES
+        if free <= 0:
+            raise DoesNotFitError("the weights alone are too large; use a smaller model, or tensor_parallel")
+        return plan_memory(self.config, free)
 
 
-def footprint(options: EngineOptions, gpu_bytes: int | None = None) -> Footprint:
-    """For this machine's device, or for a GPU with `gpu_bytes` free. No weights are downloaded."""
+def footprint(options: EngineOptions, gpu_bytes: int | None = None, spec: PairSpec | None = None) -> Footprint:
+    """Plans for this machine's device, or for a GPU with `gpu_bytes` free. No weights are downloaded."""
+    check_options(options)
     if gpu_bytes is None:
         dtype, device = placement(options)
-        memory, on_gpu = free_bytes(device), device.type == "cuda"
+        memory = free_bytes(device)
     elif options.device == "cpu":
         raise OptionError("the GPU's memory is given, but device is cpu")
     else:
-        dtype = getattr(torch, options.dtype.replace("auto", "bfloat16"))
-        memory, on_gpu = checks.integer("gpu_bytes", gpu_bytes, 1), True
-    spec = PairSpec.read(options.model, options.draft)
+        dtype, device = getattr(torch, options.dtype.replace("auto", "bfloat16")), torch.device("cuda")
+        memory = checks.integer("gpu_bytes", gpu_bytes, 1)
+    spec = spec or PairSpec.read(options.model, options.draft)
+    part = spec.part(options.tensor_parallel)
+    config = resolve(options, part.target, part.draft, dtype, device)
     target, drafter = spec.on_meta(Group(options.tensor_parallel))
-    spec = spec.part(options.tensor_parallel)
-    target_bytes = _bytes(target.to(dtype))
     drafter_bytes = _bytes(drafter.to(dtype)) + drafter.context_projection()[0].nbytes if drafter else 0
-    spare = spare_of(memory - target_bytes - drafter_bytes) if on_gpu else CPU_CACHE_BYTES
-    plan = plan_for(spec.target, spec.draft, options, dtype, spare)
-    delta, journal = spec.target.delta, 0
-    if delta:
-        each = delta.journal_bytes(spec.target.recurrent_layers, plan.rows, dtype.itemsize)
-        journal = each * largest_batch(plan, options.max_batch)
-    return Footprint(dtype, memory, target_bytes, drafter_bytes, journal, plan)
+    return Footprint(config, memory, _bytes(target.to(dtype)), drafter_bytes)
 
 
 def _bytes(model: nn.Module) -> int:

@@ -1,102 +1,131 @@
 """The loop of an engine that has several ranks.
 
-Each rank runs its own scheduler. Given the same calls, those decide the same, so only two numbers cross between the
-hosts: a hash of the calls so far, and the first rank's word on whatever follows from time, memory or chance.
+Each rank runs its own scheduler. Given the same commands, those decide the same, so only two numbers cross between the
+hosts: a hash of the commands so far, and the first rank's word on whatever follows from time, memory or chance.
+
+Under `Engine`, every rank makes the same calls. Under `AsyncEngine`, calls come at any time, so only the first rank
+takes them, and it broadcasts its commands.
 """
 
 import atexit
-import secrets
 import weakref
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from dflash.config import EngineOptions
-from dflash.engine.budget import Budget
-from dflash.engine.core import Core
-from dflash.engine.shapes import Shape
-from dflash.engine.sizing import spare_bytes
-from dflash.engine.state import Request
+import numpy as np
+
+from dflash.engine.core import Abort, Add, AllowSteps, Command, EngineCore
 from dflash.models.pair import Pair
 from dflash.parallel.hosts import Hosts, number_of
 from dflash.parallel.mesh import Mesh
+from dflash.request import SamplingNeeds
+from dflash.runner.memory import MemoryPlan
+from dflash.scheduler.request import Request
+from dflash.speculation.policy import SpeculationPolicy
+from dflash.speculation.shapes import StepShape
 
 _CALLS = "the engine's calls, prompts or params"
 
 
-class _FirstRanksBudget(Budget):
+class FirstRanksPolicy:
     """Every rank times its own steps, and only the first one's conclusions count."""
 
-    def __init__(self, shapes: tuple[Shape, ...], block_size: int, on_gpu: bool, hosts: Hosts) -> None:
-        super().__init__(shapes, block_size, on_gpu)
-        self._hosts = hosts
+    def __init__(self, own: SpeculationPolicy, shapes: tuple[StepShape, ...], hosts: Hosts) -> None:
+        self.own, self._shapes, self._hosts = own, shapes, hosts
 
-    def choose(self, bucket: int) -> Shape:
-        return self.shapes[self._hosts.numbers("the batch", bucket, self.shapes.index(super().choose(bucket)))[0]]
+    def choose(self, bucket: int) -> StepShape:
+        return self._shapes[self._hosts.numbers("the batch", bucket, self._shapes.index(self.own.choose(bucket)))[0]]
 
-    def likely(self, bucket: int) -> list[Shape]:
-        return self._hosts.objects("the warm-up", bucket, super().likely(bucket))[0]
+    def likely(self, bucket: int) -> list[StepShape]:
+        return self._hosts.objects("the warm-up", bucket, self.own.likely(bucket))[0]
+
+    def record_time(self, bucket: int, shape: StepShape, seconds: float) -> None:
+        self.own.record_time(bucket, shape, seconds)
+
+    def record_acceptance(self, shape: StepShape, counts: np.ndarray, paths: np.ndarray) -> None:
+        self.own.record_acceptance(shape, counts, paths)
 
 
-class LockstepCore(Core):
-    def __init__(self, pair: Pair, options: EngineOptions, mesh: Mesh, spare: int, secret: int) -> None:
-        super().__init__(pair, options, mesh, spare)
+class LockstepCore(EngineCore):
+    def __init__(self, pair: Pair, memory: MemoryPlan, mesh: Mesh, policy: SpeculationPolicy, secret: int) -> None:
+        super().__init__(pair, memory, mesh, FirstRanksPolicy(policy, memory.config.shapes, mesh.hosts))
+        self.is_first_rank = mesh.replica.rank == 0
         self._mesh = mesh
         self._history = secret  # also tells a process's engines apart, and seeds the requests that bring no seed
-        if self.runner.budget:
-            on_gpu = pair.device.type == "cuda"
-            self.runner.budget = _FirstRanksBudget(self.runner.shapes, self.plan.block_size, on_gpu, mesh.hosts)
+        # A request's id may differ between the ranks, so they name it by the hash at its arrival.
+        self._names: weakref.WeakKeyDictionary[Request, int] = weakref.WeakKeyDictionary()
+        self._by_first_ranks_id: weakref.WeakValueDictionary[int, Request] = weakref.WeakValueDictionary()
         if self.runner.graphs:  # this runs before the process group's own handler, which was registered earlier
             atexit.register(_close, weakref.ref(self))
+
+    def step(self) -> Exception | None:
+        with self._mesh.watch:
+            self.catch_up()
+            self._mesh.hosts.numbers(_CALLS, self._history)
+            return self._step()  # an exception cannot be contained: the other ranks may be waiting in a collective
+
+    def broadcast(self, commands: list[Command], closing: bool) -> tuple[list[Command], bool]:
+        """Gives every rank the first one's commands, and whether that one is closing."""
+        hosts = self._mesh.hosts
+        if not hosts.numbers("the commands", own=int(bool(commands or closing)))[0]:
+            return [], False
+        messages, closing = hosts.objects("the commands", None, (list(map(_message, commands)), closing))[0]
+        if self.is_first_rank:
+            return commands, closing
+        return [command for message in messages if (command := self._command(*message))], closing
+
+    def _command(self, kind: type[Command], request_id: int, details: Any) -> Command | None:
+        """Rebuilds one of the first rank's commands. Its request may have ended and be gone."""
+        if kind is Add:
+            prompt, params, step_allowance = details
+            added = self._by_first_ranks_id[request_id] = self.inputs.request(prompt, params)
+            added.step_allowance = step_allowance
+            return Add(added)
+        if (request := self._by_first_ranks_id.get(request_id)) is None:
+            return None
+        return Abort(request) if kind is Abort else AllowSteps(request, details)
+
+    def _apply(self, command: Command) -> None:
+        request = command.request
+        if request.is_finished:
+            return
+        if isinstance(command, Add):
+            params = request.params  # a caller's set has another order in each process
+            stops = sorted(params.stop), sorted(request.stop_ids)
+            self._note("add", request.prompt, replace(params, stop=(), stop_token_ids=()), stops)
+            self._names[request] = self._history
+            self.scheduler.add(request, self._history if params.seed is None else None)
+        else:
+            self._note(type(command).__name__, self._names.get(request), *command[1:])
+            super()._apply(command)
+
+    def _recover(self) -> None:
+        if self._interrupted:
+            self._note("restart")
+        super()._recover()
 
     def _note(self, *call: object) -> None:
         self._history = number_of(f"{self._history} {call}")
 
-    def add(self, request: Request) -> None:
-        params = request.params  # a caller's set has another order in each process
-        stops = sorted(params.stop), sorted(request.stop_ids)
-        self._note("add", request.prompt, replace(params, stop=(), stop_token_ids=()), stops)
-        if params.seed is None:
-            request.seed = self._history
-        super().add(request)
-
-    def abort(self, request: Request) -> None:
-        if request.finish_reason is None:
-            self._note("abort", list(self._unfinished).index(request))
-        super().abort(request)
-
-    def advance(self) -> None:
+    def warm_up(self, needs: SamplingNeeds) -> None:
         with self._mesh.watch:
-            self._mesh.hosts.numbers(_CALLS, self._history)
-            super().advance()
-
-    def warm_up(self, sampled: bool) -> None:
-        with self._mesh.watch:
-            self._mesh.hosts.numbers(_CALLS, (self._history, "warm_up", sampled))
-            super().warm_up(sampled)
+            self.catch_up()
+            self._mesh.hosts.numbers(_CALLS, (self._history, "warm_up", needs))
+            super().warm_up(needs)
 
     def close(self) -> None:
         if self.runner.graphs:
             with self._mesh.watch:
                 self.runner.graphs.release()
 
-    def _restart(self) -> None:
-        self._note("restart")
-        super()._restart()
+
+def _message(command: Command) -> tuple[type[Command], int, Any]:
+    request = command.request
+    if isinstance(command, Add):
+        return Add, request.id, (request.prompt, request.params, request.step_allowance)
+    return type(command), request.id, command.steps if isinstance(command, AllowSteps) else None
 
 
 def _close(reference: "weakref.ref[LockstepCore]") -> None:
     if core := reference():
         core.close()
-
-
-def open_in_lockstep(load: Callable[[], Pair], options: EngineOptions, mesh: Mesh) -> Core:
-    """All ranks get an engine, or all get an error. Their plan is that of the rank with the least memory."""
-    hosts = mesh.hosts
-    hosts.numbers("the engine's options", replace(options, model="-", draft=options.draft and "-", device="auto"))
-    pair = hosts.together("loading", load)
-    models = [model.state_dict() for model in (pair.target, pair.drafter) if model]
-    shapes = [(name, tuple(tensor.shape), tensor.dtype) for model in models for name, tensor in model.items()]
-    taps = pair.drafter and (pair.drafter.spec.taps, pair.drafter.spec.block_size)
-    spare = min(hosts.numbers("the models", (shapes, taps, pair.target.spec.max_positions), spare_bytes(pair.device)))
-    secret = hosts.numbers("the seed", own=secrets.randbits(63))[0]
-    return hosts.together("the caches", lambda: LockstepCore(pair, options, mesh, spare, secret))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
 
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")

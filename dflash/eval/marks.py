@@ -1,20 +1,21 @@
 """Which characters of an answer the drafter guessed, and which the target had to put itself."""
 
-from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from dflash.engine.text import TextStream
 from dflash.eval.run import CORRECTED, DRAFTED, UNDECIDED
+from dflash.models.token_bytes import TokenBytes
 from dflash.request import Completion
+from dflash.scheduler.detokenizer import Detokenizer
 
 
-def mark_text(completion: Completion, block_size: int, decode: Callable[[Sequence[int]], str]) -> str:
-    """`RequestResult.marks`. A character of several tokens is drafted only if all of them were."""
-    stream, pending, marks = TextStream(decode, ()), set(), []
+def mark_text(completion: Completion, block_size: int, spelling: TokenBytes) -> str:
+    """Returns `RequestResult.marks`. A character of several tokens is drafted only if all of them were."""
+    detokenizer = Detokenizer(spelling, completion.prompt_token_ids)
+    state, pending, marks = detokenizer.start, set(), []
     for number, (token, mark) in enumerate(zip(completion.token_ids, _of_tokens(completion, block_size), strict=True)):
-        stream.push([token])
+        state, text = detokenizer.push(state, [token], final=number == len(completion.token_ids) - 1)
         pending.add(mark)
-        if text := stream.take(final=number == len(completion.token_ids) - 1):
+        if text:
             marks += [next(mark for mark in (CORRECTED, UNDECIDED, DRAFTED) if mark in pending)] * len(text)
             pending.clear()
     del marks[len(completion.text) :]  # the text leaves out a stop token or string

@@ -100,13 +100,13 @@ def _job(settings: dict[str, Any], workload: Workload) -> str:
 
 def _answer_all(engine: Engine, workload: Workload, label: str | None, job: str | None) -> tuple[Answers, float]:
     """Also returns the seconds that it took. A `label` switches the progress bar on, and a `job` data parallelism."""
-    engine.warm_up(sampled=workload.params.temperature > 0)
+    engine.warm_up(params=workload.params)
     engine.generate([[0]], SamplingParams(max_tokens=2, ignore_eos=True))
     replicas = Replicas(engine.options.ranks, len(workload.hashes), job)
     waiting, answers = deque(workload.first_turns[replicas.index :: replicas.count]), Answers()
     added: dict[int, Turn] = {}
     shown = 0
-    most = 2 * engine.options.max_batch  # each step scans all that were added, so the others wait here
+    most = 2 * engine.options.max_batch  # the others wait here, so that a later turn can go before them
     console = Console(stderr=True, quiet=label is None)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     try:
@@ -154,7 +154,7 @@ def _result(engine: Engine, turn: Turn, completion: Completion, content: str) ->
         prompt_tokens=len(turn.token_ids),
         prompt=turn.text,
         text=completion.text,
-        marks=mark_text(completion, engine.block_size, engine.pair.tokenizer.decode),
+        marks=mark_text(completion, engine.block_size, engine.pair.tokenizer.token_bytes),
         checked_drafts=sum(completion.drafted),
         plain_steps=completion.drafted.count(0),
     )

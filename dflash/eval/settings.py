@@ -11,12 +11,12 @@ import torch
 from dflash import __version__, known
 from dflash.config import EngineOptions
 from dflash.engine.engine import Engine
-from dflash.engine.shapes import not_deterministic, shapes_for
+from dflash.engine.resolve import resolve
+from dflash.errors import OptionError
 from dflash.eval.fingerprint import checkpoint_hash, digest
 from dflash.eval.workload import Workload
+from dflash.models.loading.source import Source
 from dflash.models.pair import PairSpec, placement
-from dflash.models.source import Source
-from dflash.ops.dispatch import has_same_bits
 
 
 def drafter_name(options: EngineOptions) -> str | None:
@@ -32,17 +32,21 @@ def default_thinking(options: EngineOptions) -> bool | None:
 
 
 def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineOptions:
-    """With `deterministic` on where the engine can promise it without changing what is verified."""
-    chains = options.speculation == "chain" or spec.draft is None
-    possible = chains and has_same_bits(*placement(options)) and not not_deterministic(spec.target, spec.draft)
-    possible = possible and options.ranks == 1
-    return replace(options, deterministic=True, speculation="chain", tree_size=None) if possible else options
+    """Turns `deterministic` on where the engine supports it without changing what is verified."""
+    if options.speculation != "chain" and spec.draft is not None:
+        return options
+    wanted = replace(options, deterministic=True, speculation="chain", tree_size=None)
+    try:
+        resolve(wanted, spec.target, spec.draft, *placement(options))
+    except OptionError:
+        return options
+    return wanted
 
 
 def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
     options, pair = engine.options, engine.pair
     draft = drafter_name(options) if pair.drafter else None
-    largest = shapes_for(pair.target.spec, pair.drafter.spec if pair.drafter else None, options)[-1]
+    largest = engine.core.config.shapes[-1]
     sampling = asdict(workload.params, dict_factory=_with_lists)
     template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
     return {

@@ -5,10 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from dflash.models.linear import Linear
 from dflash.models.spec import ExpertSpec, ModelSpec
 from dflash.ops.delta import DeltaShape, DeltaWeights
 from dflash.ops.experts import ExpertWeights, Routing, route, run_experts
-from dflash.ops.linear import gated_project, project
 from dflash.ops.norm import add_norm
 from dflash.ops.rope import HeadSpec, Rotation, gate_heads
 
@@ -16,34 +16,23 @@ from dflash.ops.rope import HeadSpec, Rotation, gate_heads
 class View(Protocol):
     """Knows which keys each row sees: a paged cache when serving, a mask when training."""
 
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a row's result must not depend on the other rows of the pass."""
+
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
-        """From a layer's QKV product, as partials, to `[rows, heads * head_dim]`."""
+        """Maps a layer's QKV projection, as split-K partials, to `[rows, heads * head_dim]`."""
 
 
 class HybridView(View, Protocol):
     """The view of a target that has recurrent layers."""
 
     def recur(self, layer: int, projected: Tensor, weights: DeltaWeights) -> Tensor:
-        """From a layer's input product, as partials, to `[rows, value_heads * value_dim]`."""
-
-
-class Linear(nn.Module):
-    """`parts` names the sibling tensors of a checkpoint that are stacked in this weight, with their rows."""
-
-    def __init__(self, inputs: int, outputs: int | dict[str, int], bias: bool = False) -> None:
-        super().__init__()
-        self.parts = outputs if isinstance(outputs, dict) else None
-        width = sum(outputs.values()) if isinstance(outputs, dict) else outputs
-        self.weight = nn.Parameter(torch.empty(width, inputs))
-        self.bias = nn.Parameter(torch.empty(width)) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        """Returns partials."""
-        return project(x, self.weight, self.bias)
+        """Maps a layer's input projection, as split-K partials, to `[rows, value_heads * value_dim]`."""
 
 
 class Norm(nn.Module):
-    """Scales by `offset + weight`."""
+    """An RMS norm that scales by `offset + weight`."""
 
     def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
         super().__init__()
@@ -51,7 +40,7 @@ class Norm(nn.Module):
         self.eps, self.offset = eps, offset
 
     def forward(self, branch: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Adds `branch`, as partials, to the residual stream; returns the stream normed and as it is."""
+        """Adds `branch`, as split-K partials, to the residual stream; returns the stream normed and as it is."""
         return add_norm(branch, residual, self.weight, self.eps, self.offset)
 
 
@@ -69,13 +58,15 @@ class Attention(nn.Module):
     def head_spec(self, rotation: Rotation, queries: bool = True) -> HeadSpec:
         spec = self.spec
         q_norm, k_norm = (self.q_norm.weight, self.k_norm.weight) if self.q_norm and self.k_norm else (None, None)
-        sizes = spec.heads * queries, spec.kv_heads, spec.head_dim
+        sizes = spec.heads if queries else 0, spec.kv_heads, spec.head_dim
         return HeadSpec(*sizes, q_norm, k_norm, spec.eps, rotation, spec.norm_offset, spec.output_gate)
 
     def forward(self, x: Tensor, rotation: Rotation, view: View) -> Tensor:
-        qkv = self.qkv_proj(x)
+        qkv = self.qkv_proj(x, view.batch_invariant)
         attended = view.attend(self.index, qkv, self.head_spec(rotation))
-        return self.o_proj(gate_heads(attended, qkv, self.spec.head_dim) if self.spec.output_gate else attended)
+        if self.spec.output_gate:
+            attended = gate_heads(attended, qkv, self.spec.head_dim)
+        return self.o_proj(attended, view.batch_invariant)
 
 
 class DeltaNet(nn.Module):
@@ -97,7 +88,8 @@ class DeltaNet(nn.Module):
         weights = DeltaWeights(
             self.shape, self.conv1d["weight"], self.A_log, self.dt_bias, self.norm.weight, self.norm.eps
         )
-        return self.out_proj(view.recur(self.index, self.in_proj(x), weights))
+        mixed = view.recur(self.index, self.in_proj(x, view.batch_invariant), weights)
+        return self.out_proj(mixed, view.batch_invariant)
 
 
 class FeedForward(nn.Module):
@@ -107,8 +99,8 @@ class FeedForward(nn.Module):
         self.gate_up_proj = Linear(spec.hidden_size, {"gate_proj": width, "up_proj": width}, spec.mlp_bias)
         self.down_proj = Linear(width, spec.hidden_size, spec.mlp_bias)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(gated_project(x, self.gate_up_proj.weight, self.gate_up_proj.bias))
+    def forward(self, x: Tensor, batch_invariant: bool = False) -> Tensor:
+        return self.down_proj(self.gate_up_proj.gated(x, batch_invariant), batch_invariant)
 
 
 class Experts(nn.Module):
@@ -125,21 +117,22 @@ class Router(Linear):
         super().__init__(hidden, {"gate": spec.count} | ({"shared_expert_gate": 1} if spec.shared_width else {}))
         self.spec = spec
 
-    def choose(self, x: Tensor) -> Routing:
-        return route(self(x), self.spec.count, self.spec.top, self.spec.normalise)
+    def choose(self, x: Tensor, batch_invariant: bool = False) -> Routing:
+        return route(self(x, batch_invariant), self.spec.count, self.spec.top, self.spec.normalise)
 
 
-class Mixture(nn.Module):
+class MixtureOfExperts(nn.Module):
     def __init__(self, spec: ModelSpec, experts: ExpertSpec) -> None:
         super().__init__()
         self.router = Router(spec.hidden_size, experts)
         self.experts = Experts(spec.hidden_size, experts)
         self.shared_expert = FeedForward(spec, experts.shared_width) if experts.shared_width else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, batch_invariant: bool = False) -> Tensor:
         routed, shared = self.experts, self.shared_expert
         rest = (shared.gate_up_proj.weight, shared.down_proj.weight) if shared else ()
-        return run_experts(x, self.router.choose(x), ExpertWeights(routed.gate_up_proj, routed.down_proj, *rest))
+        weights = ExpertWeights(routed.gate_up_proj, routed.down_proj, *rest)
+        return run_experts(x, self.router.choose(x, batch_invariant), weights)
 
 
 class DecoderLayer(nn.Module):
@@ -152,7 +145,9 @@ class DecoderLayer(nn.Module):
         else:
             self.self_attn = Attention(spec, spec.cache_index(index))
         self.post_attention_layernorm = Norm(spec.hidden_size, spec.eps, spec.norm_offset)
-        self.mlp = Mixture(spec, spec.experts) if spec.experts and index in spec.experts.layers else FeedForward(spec)
+        self.mlp = (
+            MixtureOfExperts(spec, spec.experts) if spec.experts and index in spec.experts.layers else FeedForward(spec)
+        )
 
     def forward(
         self, branch: Tensor, residual: Tensor | None, rotation: Rotation, view: View
@@ -164,4 +159,4 @@ class DecoderLayer(nn.Module):
         x, entering = self.input_layernorm(branch, residual)
         mixed = self.linear_attn(x, view) if self.linear_attn else self.self_attn(x, rotation, view)
         x, residual = self.post_attention_layernorm(mixed, entering)
-        return self.mlp(x), residual, entering
+        return self.mlp(x, view.batch_invariant), residual, entering

@@ -8,17 +8,16 @@ import torch
 from dflash import known
 from dflash.config import EngineOptions
 from dflash.errors import CheckpointError, OptionError
-from dflash.models.checkpoint import load_weights, random_weights
-from dflash.models.draft_spec import DraftSpec, draft_spec
-from dflash.models.drafter import Drafter
-from dflash.models.layers import Linear
-from dflash.models.sharded import ShardedTarget, draft_part, sharded_drafter, target_part
-from dflash.models.slices import Shard
-from dflash.models.source import Source
+from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.spec import DraftSpec, draft_spec
+from dflash.models.linear import Linear
+from dflash.models.loading.checkpoint import load_weights, random_weights
+from dflash.models.loading.slices import Shard
+from dflash.models.loading.source import Source
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
+from dflash.models.tensor_parallel import ShardedTarget, draft_part, sharded_drafter, target_part
 from dflash.models.tokenizer import Tokenizer
-from dflash.ops.dispatch import has_same_bits
 from dflash.ops.packed import pack
 from dflash.parallel.group import ALONE, Group
 from dflash.parallel.world import own_gpu
@@ -146,13 +145,4 @@ def placement(options: EngineOptions) -> tuple[torch.dtype, torch.device]:
             raise OptionError(f"device is {options.device!r}, but torch sees {found} CUDA devices")
         device = torch.device("cuda", own_gpu() if device.index is None else device.index)
     dtype = options.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32")
-    check_placement(options, getattr(torch, dtype), device)
     return getattr(torch, dtype), device
-
-
-def check_placement(options: EngineOptions, dtype: torch.dtype, device: torch.device) -> None:
-    if options.deterministic and not has_same_bits(dtype, device):
-        raise OptionError(
-            "deterministic=True needs a CUDA device with Triton, in bfloat16 or float16; "
-            f"this is {device} in {str(dtype).removeprefix('torch.')}"
-        )

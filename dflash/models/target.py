@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dflash.models.layers import DecoderLayer, Linear, Norm, View
+from dflash.models.layers import DecoderLayer, Norm, View
+from dflash.models.linear import Linear
 from dflash.models.spec import ModelSpec
-from dflash.ops.head import head_argmax
-from dflash.ops.linear import logits
 
 
 class Target(nn.Module):
@@ -22,20 +20,24 @@ class Target(nn.Module):
         self.lm_head = None if spec.tied else Linear(spec.hidden_size, spec.vocab_size)
 
     @property
+    def head(self) -> Linear:
+        return self.lm_head or self.embed_tokens
+
+    @property
     def head_weight(self) -> Tensor:
-        return (self.lm_head or self.embed_tokens).weight
+        return self.head.weight
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.embed_tokens.weight)
+        return self.embed_tokens.look_up(tokens)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return logits(hidden, self.head_weight)
+    def logits(self, hidden: Tensor, batch_invariant: bool = False) -> Tensor:
+        return self.head.logits(hidden, batch_invariant)
 
-    def argmax(self, hidden: Tensor) -> Tensor:
-        return head_argmax(hidden, self.head_weight)
+    def argmax(self, hidden: Tensor, batch_invariant: bool = False) -> Tensor:
+        return self.head.argmax(hidden, batch_invariant)
 
     def forward(self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
-        """`[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.
+        """Maps `[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.
 
         Tap `i` is the output of layer `i`; that of the last layer is taken after the final norm.
         """

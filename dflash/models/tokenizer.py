@@ -8,7 +8,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from dflash.checks import is_integer
 from dflash.errors import CheckpointError, OptionError, PromptError
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
+from dflash.models.token_bytes import TokenBytes
 from dflash.request import SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -41,6 +42,9 @@ class Tokenizer:
     def __init__(self, backend: Any = None, eos_ids: frozenset[int] = frozenset()) -> None:
         self.backend = backend
         self.eos_ids = eos_ids
+        self.token_bytes = TokenBytes(backend)
+        if backend is not None:
+            backend.encode("")  # a first call may change the backend's settings; after it, threads can share it
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer":

@@ -4,12 +4,13 @@ Sequences are padded on the right to one length, and their rows laid end to end.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dflash.models.drafter import Drafter
+from dflash.models.drafters.dflash import Drafter
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.delta import DeltaWeights, scan_sequences
@@ -29,6 +30,7 @@ def _by_row(out: Tensor) -> Tensor:
 class CausalView:
     sequences: int
     dtype: torch.dtype
+    batch_invariant: ClassVar[bool] = False
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         q, k, v = (_by_sequence(heads, self.sequences) for heads in split_heads(qkv, spec, self.dtype))
@@ -44,6 +46,7 @@ class AnchorView:
 
     context: list[Heads]  # of each draft layer
     seen: list[Tensor]  # of each draft layer: [sequences, 1, blocks * block_size, length + blocks * block_size]
+    batch_invariant: ClassVar[bool] = False
 
     @classmethod
     def of(cls, context: list[Heads], anchors: Tensor, block_size: int, masks: tuple[Mask, ...]) -> "AnchorView":

@@ -1,4 +1,4 @@
-"""From a request's positions to addresses in a pool."""
+"""The slot mapping: from a request's positions to addresses in a pool of the KV cache."""
 
 from dataclasses import dataclass
 
@@ -55,8 +55,9 @@ class Rows:
     lengths: Tensor  # [all slots]: the tokens already cached
     table: Tensor  # [all slots, kernel pages], int32
     layout: PageLayout
-    most: int  # no request has more rows than this
-    uniform: bool  # every request has exactly `most` rows
+    max_rows: int  # no request has more rows than this
+    uniform: bool  # every request has exactly `max_rows` rows
+    batch_invariant: bool = False  # a row's result must not depend on the other requests
 
     def spans(self) -> list[tuple[int, int, int]]:
         """The slot, start and end of each request that has rows. It reads them back to the host."""

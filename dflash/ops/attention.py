@@ -41,7 +41,7 @@ def _addresses(rows: Rows, slots: Tensor | int, keys: Tensor) -> Tensor:
 
 def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
     """The same number of rows for each request: fixed shapes, and nothing is read back to the host."""
-    batch, count, (kv_heads, dim) = len(rows.slots), rows.most, cache.shape[2:]
+    batch, count, (kv_heads, dim) = len(rows.slots), rows.max_rows, cache.shape[2:]
     cached = rows.lengths[rows.slots][:, None]
     keys = torch.arange(max_keys, device=q.device)
     if mask.window is not None:

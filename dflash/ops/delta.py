@@ -1,4 +1,4 @@
-"""Gated DeltaNet, from a layer's input product to the input of its output product.
+"""Gated DeltaNet, from a layer's input projection to the input of its output projection.
 
 Each value head keeps a float32 matrix `S` `[value_dim, key_dim]` and the last inputs of a short convolution, its
 *tail*. A row with decay `g` and rate `beta` does `S *= exp(g)`, `u = beta (v - S k)`, `S += u k^T`, and reads `S q`.
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.dispatch import op
-from dflash.ops.linear import total
+from dflash.ops.linear import sum_partials
 from dflash.ops.norm import rms_norm
 
 _TILE = 64  # rows that the torch form solves at once
@@ -51,7 +51,7 @@ class DeltaShape:
 
 @dataclass(frozen=True)
 class DeltaWeights:
-    """One layer's. Its input product holds the convolution's channels, the output gates, the rates and the decays."""
+    """One layer's weights. Its input projection holds the convolution's channels, output gates, rates and decays."""
 
     shape: DeltaShape
     conv: Tensor  # [channels, 1, conv_size]
@@ -85,12 +85,12 @@ class Journal(NamedTuple):
 def verify_blocks(
     projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows, journal: Journal
 ) -> Tensor:
-    """Partials to `[rows, value_heads * value_dim]`, for uniform rows. Fills the journal and changes no state."""
+    """Maps partials to `[rows, value_heads * value_dim]`, for uniform rows. It writes only the journal."""
     own = states.of_slot[rows.slots]
-    blocks = total(projected).unflatten(0, (len(own), rows.most))
+    blocks = sum_partials(projected).unflatten(0, (len(own), rows.max_rows))
     out, entries = _mix(blocks, weights, states.matrices[own, layer], states.tails[own, layer])
     for stored, entry in zip(journal, entries, strict=True):
-        stored[: len(own), layer, :, : rows.most] = entry
+        stored[: len(own), layer, :, : rows.max_rows] = entry
     return out
 
 
@@ -98,12 +98,12 @@ def verify_blocks(
 def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) -> None:
     """Applies the first `counts[i]` rows of request `i`'s journal in every layer, and serves the marks among them."""
     own = states.of_slot[rows.slots]
-    entries = Journal(*(stored[: len(own), :, :, : rows.most].flatten(1, 2) for stored in journal))
+    entries = Journal(*(stored[: len(own), :, :, : rows.max_rows].flatten(1, 2) for stored in journal))
     before = states.matrices[own].flatten(1, 2), states.tails[own].flatten(1, 2)
     ahead = states.mark_positions[rows.slots] - rows.lengths[rows.slots, None]
     places = states.mark_states[rows.slots].where((ahead > 0) & (ahead <= counts[:, None]), 0)
     for stops, place in (*zip(ahead.T, places.T, strict=True), (counts, own)):
-        if not place.is_cpu or place.any():  # only there is a look free
+        if not place.is_cpu or place.any():  # `.any()` would sync on a GPU
             after = _applied(*before, entries, stops.where(place > 0, 0))
             for pool, value in zip((states.matrices, states.tails), after, strict=True):
                 pool.flatten(1, 2)[place] = value
@@ -112,7 +112,7 @@ def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) 
 @op
 def scan_chunks(projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows) -> Tensor:
     """As `verify_blocks`, for ragged rows that are all kept: it updates the states and serves the marks itself."""
-    summed, shape = total(projected), weights.shape
+    summed, shape = sum_partials(projected), weights.shape
     out = states.tails.new_full((len(summed), shape.value_heads * shape.value_dim), torch.nan)
     for slot, start, end in rows.spans():
         own, chunk = int(states.of_slot[slot]), summed[start:end]
@@ -132,7 +132,7 @@ def scan_sequences(projected: Tensor, weights: DeltaWeights, sequences: int) -> 
     shape = weights.shape
     matrix = projected.new_zeros(sequences, shape.value_heads, shape.value_dim, shape.key_dim, dtype=torch.float32)
     tail = weights.conv.new_zeros(sequences, shape.value_heads, shape.conv_size - 1, shape.head_channels)
-    return _mix(total(projected).unflatten(0, (sequences, -1)), weights, matrix, tail)[0]
+    return _mix(sum_partials(projected).unflatten(0, (sequences, -1)), weights, matrix, tail)[0]
 
 
 @op

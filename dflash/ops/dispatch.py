@@ -1,8 +1,6 @@
 """The one rule that chooses between an op's torch form and its kernel."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import cache, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,7 +13,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 HAS_TRITON = find_spec("triton") is not None
-SAME_BITS = ContextVar("same_bits", default=False)
 
 
 def use_kernel(tensor: Tensor) -> bool:
@@ -23,18 +20,8 @@ def use_kernel(tensor: Tensor) -> bool:
     return tensor.is_cuda and HAS_TRITON and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
 
 
-@contextmanager
-def same_bits(wanted: bool) -> Iterator[None]:
-    """Inside, a kernel's result for a row depends on no other row, and not on how many there are."""
-    token = SAME_BITS.set(wanted)
-    try:
-        yield
-    finally:
-        SAME_BITS.reset(token)
-
-
-def has_same_bits(dtype: torch.dtype, device: torch.device) -> bool:
-    """Elsewhere the products are the vendor's, whose order of summing follows the number of rows."""
+def can_be_batch_invariant(dtype: torch.dtype, device: torch.device) -> bool:
+    """Only our own GEMM kernel is batch-invariant. The vendor's sum in an order that follows the number of rows."""
     return device.type == "cuda" and HAS_TRITON and dtype != torch.float32
 
 

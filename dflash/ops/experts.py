@@ -1,4 +1,4 @@
-"""A mixture of experts: each row's choice of experts, and their products.
+"""A mixture of experts: each row's choice of experts, and their grouped GEMMs.
 
 A shared expert, which every row takes, is one more choice. Its number follows those of the routed experts.
 """
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.ops.dispatch import op
-from dflash.ops.linear import total
+from dflash.ops.linear import sum_partials
 
 
 class Routing(NamedTuple):
@@ -27,8 +27,11 @@ class ExpertWeights(NamedTuple):
 
 @op
 def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
-    """From the router's partials. A column after the `experts` gates the shared expert. Ties go to the lowest id."""
-    scores = total(scores).float()
+    """Chooses each row's experts from the router's split-K partials.
+
+    A column after the `experts` gates the shared expert. Ties go to the lowest id.
+    """
+    scores = sum_partials(scores).float()
     chances = scores[:, :experts].softmax(-1)
     chosen = chances.nan_to_num(0).argsort(dim=-1, descending=True, stable=True)[:, :top]
     shares = chances.gather(1, chosen)
@@ -41,7 +44,7 @@ def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
 
 @op
 def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-    """`[rows, hidden]` to partials whose sum is each row's experts, weighted by their shares."""
+    """Maps `[rows, hidden]` to partials whose sum is each row's experts, weighted by their shares."""
 
     def expert(number: int, rows: Tensor) -> Tensor:
         if weights.shared_gate_up is not None and weights.shared_down is not None and number == len(weights.down):

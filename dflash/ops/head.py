@@ -8,6 +8,6 @@ from dflash.ops.sample import sample
 
 
 @op
-def head_argmax(x: Tensor, weight: Tensor) -> Tensor:
-    """`[rows, hidden]` to the token that `sample` takes greedily from each row's logits."""
-    return sample(logits(x, weight), None)
+def head_argmax(x: Tensor, weight: Tensor, batch_invariant: bool = False) -> Tensor:
+    """Returns the token that `sample` takes greedily from the logits of each row of `[rows, hidden]`."""
+    return sample(logits(x, weight, batch_invariant), None)

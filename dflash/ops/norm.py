@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dflash.ops.dispatch import op
-from dflash.ops.linear import total
+from dflash.ops.linear import sum_partials
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
@@ -21,6 +21,6 @@ def add_norm(
 
     On the default target, rounding the stream would cause more of the logits' error than all other roundings together.
     """
-    branch = total(partials).float()
+    branch = sum_partials(partials).float()
     stream = branch if residual is None else residual + branch
     return rms_norm(stream, weight, eps, offset).to(weight.dtype), stream

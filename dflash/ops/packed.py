@@ -1,4 +1,4 @@
-"""Weights laid out for oneDNN, whose float32 products on a CPU are up to three times faster than `F.linear`'s."""
+"""Weights laid out for oneDNN, whose float32 GEMMs on a CPU are up to three times faster than `F.linear`'s."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,7 +13,7 @@ _SMALLEST = 2**16  # elements; below this, the call costs more than it saves
 def pack(weights: Iterable[Tensor], spare_bytes: int) -> None:
     """Gives each weight a packed copy, while there is room. The weights must not change afterwards.
 
-    These ops are private to torch. If they are missing or give a wrong result, the plain product stays.
+    These ops are private to torch. If they are missing or give a wrong result, the plain GEMM stays.
     """
     with suppress(AttributeError, RuntimeError), torch.no_grad():
         for weight in weights:
@@ -21,7 +21,7 @@ def pack(weights: Iterable[Tensor], spare_bytes: int) -> None:
             if fit and weight.nbytes <= spare_bytes:
                 packed, probe = torch.ops.mkldnn._reorder_linear_weight(weight, None), weight[:2]
                 wanted = F.linear(probe, weight)
-                if (_product(probe, packed, None) - wanted).norm() <= 1e-4 * wanted.norm():
+                if (_gemm(probe, packed, None) - wanted).norm() <= 1e-4 * wanted.norm():
                     weight.packed = packed  # type: ignore[attr-defined]
                     spare_bytes -= weight.nbytes
 
@@ -29,8 +29,8 @@ def pack(weights: Iterable[Tensor], spare_bytes: int) -> None:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if torch.is_grad_enabled() or not hasattr(weight, "packed") or not x.dtype == weight.dtype == torch.float32:
         return F.linear(x, weight, bias)
-    return _product(x, weight.packed, bias) if x.is_cpu and x.numel() else F.linear(x, weight, bias)
+    return _gemm(x, weight.packed, bias) if x.is_cpu and x.numel() else F.linear(x, weight, bias)
 
 
-def _product(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+def _gemm(x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")

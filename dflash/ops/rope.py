@@ -1,4 +1,4 @@
-"""From a layer's QKV product to heads: q/k norm, rotary positions, and the write to the cache."""
+"""From a layer's QKV projection to heads: q/k norm, rotary positions, and the write to the cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dflash.ops.dispatch import op
-from dflash.ops.linear import total
+from dflash.ops.linear import sum_partials
 from dflash.ops.norm import rms_norm
 
 
@@ -39,7 +39,7 @@ class Heads(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadSpec:
-    """How to turn one layer's QKV product into heads. Draft context has no queries: `q_heads` is 0."""
+    """How to turn one layer's QKV projection into heads. Draft context has no queries: `q_heads` is 0."""
 
     q_heads: int
     kv_heads: int
@@ -53,8 +53,8 @@ class HeadSpec:
 
 
 def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -> Heads:
-    """Partials `[splits, rows, queries + keys + values]` to three tensors `[rows, heads, head_dim]`."""
-    heads = total(qkv).unflatten(-1, (-1, spec.head_dim))
+    """Turns partials `[splits, rows, queries + keys + values]` into three tensors `[rows, heads, head_dim]`."""
+    heads = sum_partials(qkv).unflatten(-1, (-1, spec.head_dim))
     q, k, v = heads.split([spec.q_heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads], dim=1)
     if spec.gated:
         q = q[:, ::2]
@@ -65,7 +65,9 @@ def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -
 
 
 @op
-def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+def rope_and_cache(
+    qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor, batch_invariant: bool = False
+) -> Tensor:
     """Writes each row's K and V to `cache` `[2, tokens, kv_heads, head_dim]` and returns the queries.
 
     A row with address -1 is skipped; address 0, which is scratch, may then keep what it held.
@@ -83,6 +85,6 @@ def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor
 
 @op
 def gate_heads(attended: Tensor, qkv: Tensor, head_dim: int) -> Tensor:
-    """Scales attention's output `[rows, heads * head_dim]` by the sigmoid of the gates in a gated QKV product."""
-    gates = total(qkv[..., : 2 * attended.shape[1]]).unflatten(-1, (-1, 2, head_dim))[:, :, 1].flatten(1)
+    """Scales attention's output `[rows, heads * head_dim]` by the sigmoid of the gates in a gated QKV projection."""
+    gates = sum_partials(qkv[..., : 2 * attended.shape[1]]).unflatten(-1, (-1, 2, head_dim))[:, :, 1].flatten(1)
     return (attended * gates.float().sigmoid()).to(attended.dtype)

@@ -29,7 +29,7 @@ class Draw:
 
 @op
 def sample(logits: Tensor, draw: Draw | None) -> Tensor:
-    """Float32 `[rows, vocabulary]` to `[rows]`; greedy without `draw`.
+    """Picks a token from each row of float32 `[rows, vocabulary]`; greedy without `draw`.
 
     Ties go to the lowest id. Tokens that tie at a filter's edge all stay.
     """

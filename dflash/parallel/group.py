@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch.distributed as dist
 from torch import Tensor
 
-from dflash.parallel.loss import contact
+from dflash.parallel.watchdog import contact
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,15 @@ class Group:
         """A process group of one rank is not alone: its collectives are issued."""
         return self.size == 1 and self.handle is None
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        """Over the ranks. It may overwrite `tensor`."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums over the ranks. It may overwrite `tensor`."""
         if self.handle is not None:
             with contact():
                 dist.all_reduce(tensor := tensor.contiguous(), group=self.handle)
         return tensor
 
-    def gather(self, tensor: Tensor) -> Tensor:
-        """`[size, *tensor.shape]`, in the order of the ranks."""
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Returns `[size, *tensor.shape]`, in the order of the ranks."""
         if self.handle is None:
             return tensor[None]
         out = tensor.new_empty(self.size, *tensor.shape)
@@ -38,8 +38,8 @@ class Group:
             all_gather(out.view(-1), tensor.contiguous().view(-1), group=self.handle)
         return out
 
-    def of_first(self, tensor: Tensor) -> Tensor:
-        """The first rank's. It may overwrite `tensor`."""
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """Returns the first rank's tensor. It may overwrite `tensor`."""
         if self.handle is not None:
             with contact():
                 dist.broadcast(tensor := tensor.contiguous(), group=self.handle, group_src=0)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from dflash.errors import DFlashError, RankError
 from dflash.parallel.group import ALONE, Group
-from dflash.parallel.loss import LostRankError, contact
+from dflash.parallel.watchdog import LostRankError, contact
 
 T = TypeVar("T")
 
@@ -31,8 +31,10 @@ class Hosts:
     group: Group = ALONE
 
     def numbers(self, what: str, state: object = None, own: int = 0) -> list[int]:
-        """Each rank's `own`."""
-        topics, numbers = self.group.gather(torch.tensor([number_of(f"{what} {state}"), own], device="cpu")).T.tolist()
+        """Returns each rank's `own`."""
+        topics, numbers = self.group.all_gather(
+            torch.tensor([number_of(f"{what} {state}"), own], device="cpu")
+        ).T.tolist()
         if others := [str(rank) for rank, topic in enumerate(topics) if topic != topics[0]]:
             raise RankError(
                 f"the ranks disagree on {what}: among {len(topics)} that work together, the first differs from number "
@@ -41,7 +43,7 @@ class Hosts:
         return numbers
 
     def objects(self, what: str, state: object, own: T) -> list[T]:
-        """Each rank's `own`."""
+        """Returns each rank's `own`."""
         self.numbers(what, state)
         everyone: list[Any] = [own] * self.group.size
         if self.group.handle is not None:

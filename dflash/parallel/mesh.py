@@ -67,5 +67,5 @@ def _mesh_in(world: World, tensor: int, context: int, device: torch.device) -> M
     watch = world.watch if nccl else nullcontext()
     with watch, torch.cuda.device(device if device.type == "cuda" else -1):
         for group in groups:  # NCCL connects on first use, and its buffers must count before the caches are sized
-            group.sum(torch.zeros(1, device=device))
+            group.all_reduce(torch.zeros(1, device=device))
     return Mesh(*groups, Hosts(world.split(replicas)), nccl, watch)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from dflash.parallel.hosts import Hosts
-from dflash.parallel.loss import contact
+from dflash.parallel.watchdog import contact
 from dflash.parallel.world import join, world_size
 
 T = TypeVar("T")

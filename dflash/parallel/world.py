@@ -13,7 +13,7 @@ from dflash.errors import OptionError
 from dflash.parallel.environment import launched_ranks, local_rank, timeout_seconds
 from dflash.parallel.group import Group
 from dflash.parallel.hosts import Hosts
-from dflash.parallel.loss import Watchdog, contact
+from dflash.parallel.watchdog import Watchdog, contact
 
 
 def world_size() -> int:

@@ -1,46 +1,46 @@
-"""From final hidden states to tokens."""
+"""The sampler: from final hidden states to tokens."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from functools import partial
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from dflash.ops.sample import Draw, sample
-from dflash.ops.top import Top, top_tokens
-from dflash.request import MAX_LOGPROBS, SamplingParams
-from dflash.sampling.penalties import Penalties, is_penalised
+from dflash.ops.topk import TopK, top_tokens
+from dflash.request import MAX_LOGPROBS, SamplingNeeds, SamplingParams
+from dflash.sampling.penalties import Penalties
 from dflash.sampling.tree import Tree
 
 HEAD_ROWS = 512  # logits exist for this many rows at a time, which bounds their memory
 
+Array = TypeVar("Array")
+
 
 class Head(Protocol):
-    def logits(self, hidden: Tensor) -> Tensor:
-        """`[rows, vocabulary]` in float32."""
+    def logits(self, hidden: Tensor, batch_invariant: bool) -> Tensor:
+        """Returns `[rows, vocabulary]` in float32."""
 
-    def argmax(self, hidden: Tensor) -> Tensor:
-        """What `sample` takes greedily from those logits."""
+    def argmax(self, hidden: Tensor, batch_invariant: bool) -> Tensor:
+        """Returns what `sample` takes greedily from those logits."""
 
 
-class Needs(NamedTuple):
-    """What a pass has to do beyond the argmax. It pays for nothing that none of its requests asks for."""
+class Logprobs(NamedTuple, Generic[Array]):
+    """The model's own log-probabilities, before penalties and temperature."""
 
-    sampled: bool = False
-    penalties: bool = False
-    logprobs: bool = False
+    chosen: Array  # [rows]
+    top: Array  # [rows, k], highest first
+    top_tokens: Array  # [rows, k]
 
-    @classmethod
-    def of(cls, params: SamplingParams) -> "Needs":
-        return cls(params.temperature > 0, is_penalised(params), params.logprobs is not None)
 
-    @classmethod
-    def union(cls, needs: Iterable["Needs"]) -> "Needs":
-        return cls(*map(any, zip(*set(needs), strict=True)))
+class Choices(NamedTuple):
+    tokens: Tensor  # [rows]; -1 where the logits were not finite
+    logprobs: Logprobs[Tensor] | None = None
 
 
 class Sampler:
-    """Holds each slot's settings."""
+    """Holds each slot's sampling settings."""
 
     def __init__(self, slots: int, vocabulary: int, device: torch.device) -> None:
         self.vocabulary = vocabulary
@@ -49,42 +49,59 @@ class Sampler:
         self.penalties = Penalties(slots, vocabulary, device)
 
     def knobs_of(self, params: SamplingParams) -> list[float]:
-        """Kept inside the range of float32."""
+        """Returns a row of `knobs`, with each value kept inside the range of float32."""
         temperature = min(max(params.temperature, 1e-12), 1e12) if params.temperature else 0.0
         top_k = params.top_k if params.top_k < self.vocabulary else 0
         return [temperature, top_k, max(params.top_p, 1e-30), params.min_p]
 
     def choose(
-        self, head: Head, hidden: Tensor, slots: Tensor, positions: Tensor, needs: Needs, tree: Tree | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The token after each row, and if needed `[rows, 1 + 2 k]`: its log-probability, the `k` highest, and their
-        tokens. Those are the model's own, before penalties and temperature. Without a `tree`, a request has one row."""
+        self,
+        head: Head,
+        hidden: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        needs: SamplingNeeds,
+        tree: Tree | None = None,
+        batch_invariant: bool = False,
+    ) -> Choices:
+        """Picks the token after each row. Without a `tree`, each request has one row."""
         if not any(needs):
-            return best_token(head.argmax, hidden), None
+            return Choices(best_token(partial(head.argmax, batch_invariant=batch_invariant), hidden))
         owners = slots[:, None].expand(-1, len(hidden) // len(slots)).flatten()
         draw = Draw(self.knobs[owners], self.seeds[owners], positions) if needs.sampled else None
         paths = tree.paths() if tree and needs.penalties else None
-        tokens, reports = [], []
-        for start in range(0, len(hidden), HEAD_ROWS):
-            part = slice(start, start + HEAD_ROWS)
-            scores = logits = head.logits(hidden[part])
+        keeps_a_copy = needs.penalties and needs.logprobs
+
+        def choose_in(part: slice) -> Choices:
+            logits = head.logits(hidden[part], batch_invariant)
+            scores = logits.clone() if keeps_a_copy else logits
             if needs.penalties:
-                scores = self.penalties.apply(logits, owners[part], None if paths is None else paths[part])
-            tokens.append(sample(scores, draw and draw.rows(part)))
-            if needs.logprobs:
-                top = top_tokens(logits, min(MAX_LOGPROBS, self.vocabulary))
-                own = logits.gather(1, tokens[-1][:, None].clamp(min=0)) - top.log_total[:, None]
-                reports.append(torch.cat((own, top.logprobs, top.tokens), dim=1))  # ids are exact in float32
-        return _joined(tokens), _joined(reports) if reports else None
+                self.penalties.apply(scores, owners[part], None if paths is None else paths[part])
+            tokens = sample(scores, draw and draw.rows(part))
+            return Choices(tokens, _logprobs(logits, tokens) if needs.logprobs else None)
+
+        size = HEAD_ROWS // 2 if keeps_a_copy else HEAD_ROWS
+        parts = [choose_in(slice(start, start + size)) for start in range(0, len(hidden), size)]
+        tokens = _joined([part.tokens for part in parts])
+        if not needs.logprobs:
+            return Choices(tokens)
+        columns = zip(*(part.logprobs for part in parts if part.logprobs), strict=True)
+        return Choices(tokens, Logprobs(*(_joined(list(column)) for column in columns)))
+
+
+def _logprobs(logits: Tensor, tokens: Tensor) -> Logprobs[Tensor]:
+    top = top_tokens(logits, min(MAX_LOGPROBS, logits.shape[1]))
+    chosen = logits.gather(1, tokens[:, None].clamp(min=0))[:, 0] - top.log_total
+    return Logprobs(chosen, top.logprobs, top.tokens)
 
 
 def best_token(argmax: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     return _joined([argmax(part) for part in hidden.split(HEAD_ROWS)])
 
 
-def best_tokens(logits: Callable[[Tensor], Tensor], hidden: Tensor, count: int) -> Top:
+def best_tokens(logits: Callable[[Tensor], Tensor], hidden: Tensor, count: int) -> TopK:
     parts = [top_tokens(logits(part), count) for part in hidden.split(HEAD_ROWS)]
-    return Top(*(_joined(list(column)) for column in zip(*parts, strict=True)))
+    return TopK(*(_joined(list(column)) for column in zip(*parts, strict=True)))
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

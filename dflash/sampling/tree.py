@@ -11,7 +11,7 @@ from dflash.ops.attention import Mask
 
 @dataclass(frozen=True)
 class Tree:
-    """All are `[requests, rows]`. Row 0 is the anchor and its own parent; a parent comes before its children."""
+    """Each field is `[requests, rows]`. Row 0 is the anchor and its own parent; parents come before children."""
 
     tokens: Tensor
     parents: Tensor
@@ -23,15 +23,19 @@ class Tree:
         return cls(tokens, _chain_parents(tokens.shape[1], tokens.device).expand_as(tokens))
 
     @property
+    def is_chain(self) -> bool:
+        return self.depths is None
+
+    @property
     def mask(self) -> Mask:
         return Mask(ancestors=None if self.ancestors is None else self.ancestors.flatten())
 
     def positions(self, stored: Tensor) -> Tensor:
-        """The rows' rotary positions, given where they are stored: the anchor's plus the depth."""
+        """Returns the rows' rotary positions, given where they are stored: the anchor's plus the depth."""
         return stored if self.depths is None else (stored.view_as(self.depths)[:, :1] + self.depths).flatten()
 
     def paths(self) -> Tensor:
-        """`[requests * rows, rows]`: for each row, its ancestors' tokens and its own, with -1 for the other rows."""
+        """Returns `[requests * rows, rows]`: each row's ancestors' tokens and its own, and -1 for other rows."""
         index = torch.arange(self.tokens.shape[1], device=self.tokens.device)
         seen = index <= index[:, None] if self.ancestors is None else (self.ancestors[..., None] >> index & 1).bool()
         return self.tokens[:, None].where(seen, -1).flatten(0, 1)
@@ -39,5 +43,5 @@ class Tree:
 
 @cache
 def _chain_parents(rows: int, device: torch.device) -> Tensor:
-    """Never evicted: captured graphs read these."""
+    """These tensors are never evicted, because captured graphs read them."""
     return (torch.arange(rows, device=device) - 1).clamp(min=0)

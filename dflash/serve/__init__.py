@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server over `Engine`."""
+"""An OpenAI-compatible server over `AsyncEngine`."""

@@ -6,10 +6,11 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dflash.models.token_bytes import TokenBytes
 from dflash.request import Completion, Piece
-from dflash.serve.fields import Ask
-from dflash.serve.logprobs import ChatLogprobs, Spelling, TextLogprobs
+from dflash.serve.logprobs import ChatLogprobs, TextLogprobs
 from dflash.serve.metrics import accepted_drafts
+from dflash.serve.protocol import ApiRequest
 
 # ASCII, since a client's text can hold half a surrogate pair, and some clients split lines at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -20,18 +21,18 @@ def event(content: dict[str, Any]) -> str:
 
 
 class Answer:
-    def __init__(self, ask: Ask, model: str, spelling: Spelling) -> None:
-        self._ask, self._choices = ask, ask.n * len(ask.prompts)
-        prefix, kind = (
-            ("chatcmpl", "chat.completion" + ".chunk" * ask.stream) if ask.chat else ("cmpl", "text_completion")
-        )
+    def __init__(self, asked: ApiRequest, model: str, spelling: TokenBytes) -> None:
+        self._asked, self._choices = asked, asked.n * len(asked.prompts)
+        prefix, kind = "cmpl", "text_completion"
+        if asked.chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if asked.stream else "chat.completion"
         self._head = {
             "id": f"{prefix}-{secrets.token_hex(16)}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
-        self._logprobs = [(ChatLogprobs if ask.chat else TextLogprobs)(spelling) for _ in range(self._choices)]
+        self._logprobs = [(ChatLogprobs if asked.chat else TextLogprobs)(spelling) for _ in range(self._choices)]
         self._done: dict[int, Completion] = {}
 
     @property
@@ -40,37 +41,37 @@ class Answer:
 
     def whole(self, news: Mapping[int, Sequence[Piece]]) -> str:
         """`news` holds all pieces of all choices."""
-        # Encoding holds the interpreter's lock, so the engine gets a turn between choices.
+        # Encoding holds the GIL, so the engine gets a turn between choices.
         choices = ",".join(to_json(self._choice(index, news[index])) for index in range(self._choices))
         return f'{to_json(self._head | {"usage": self._usage()})[:-1]},"choices":[{choices}]}}'
 
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._chunk({"index": index} | role) for index in range(self._choices) if self._ask.chat)
+        return "".join(self._chunk({"index": index} | role) for index in range(self._choices) if self._asked.chat)
 
     def events(self, news: Mapping[int, Sequence[Piece]]) -> str:
-        """One chunk for each choice that has news, and after the last ones the stream's end."""
+        """Returns one chunk for each choice that has news, and after the last ones the stream's end."""
         text = "".join(self._chunk(self._choice(index, pieces)) for index, pieces in news.items())
-        if self.finished and self._ask.include_usage:
+        if self.finished and self._asked.include_usage:
             text += event(self._head | {"choices": [], "usage": self._usage()})
-        return text + "data: [DONE]\n\n" * self.finished
+        return text + "data: [DONE]\n\n" if self.finished else text
 
     def _chunk(self, choice: dict[str, Any]) -> str:
-        return event(self._head | {"choices": [choice]} | ({"usage": None} if self._ask.include_usage else {}))
+        return event(self._head | {"choices": [choice]} | ({"usage": None} if self._asked.include_usage else {}))
 
     def _choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
-        ask, text = self._ask, "".join(piece.text for piece in pieces)
+        asked, text = self._asked, "".join(piece.text for piece in pieces)
         tokens = [token for piece in pieces for token in piece.token_ids]
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
-        if not ask.chat:
+        if not asked.chat:
             choice["text"] = text
-        elif ask.stream:
+        elif asked.stream:
             choice["delta"] = {"content": text}
         else:
             choice["message"] = {"role": "assistant", "content": text, "refusal": None}
-        if ask.params.logprobs is not None:
+        if asked.params.logprobs is not None:
             choice["logprobs"] = self._logprobs[index](tokens, [one for p in pieces for one in p.logprobs or ()])
-        if ask.return_token_ids:
+        if asked.return_token_ids:
             choice["token_ids"] = tokens
         if completion := pieces[-1].completion:
             self._done[index] = completion
@@ -79,7 +80,7 @@ class Answer:
 
     def _usage(self) -> dict[str, Any]:
         done = self._done.values()
-        prompt = sum(len(self._done[first].prompt_token_ids) for first in range(0, self._choices, self._ask.n))
+        prompt = sum(len(self._done[first].prompt_token_ids) for first in range(0, self._choices, self._asked.n))
         written, drafted = sum(len(one.token_ids) for one in done), sum(sum(one.drafted) for one in done)
         accepted = sum(sum(accepted_drafts(one)) for one in done)
         details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}

@@ -13,14 +13,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dflash.engine.engine_thread import EngineStoppedError
+from dflash.models.token_bytes import TokenBytes
 from dflash.serve.answer import Answer, event, to_json
-from dflash.serve.desk import Desk, Job
 from dflash.serve.errors import ApiError
-from dflash.serve.fields import check_model
-from dflash.serve.logprobs import Spelling
+from dflash.serve.jobs import HttpJob, JobQueue
 from dflash.serve.metrics import Metrics
 from dflash.serve.options import ServeOptions
-from dflash.serve.reader import Reader
+from dflash.serve.protocol import check_model
+from dflash.serve.reader import RequestReader
 
 _JSON = "application/json"
 _STREAM_HEADERS = [
@@ -34,9 +35,9 @@ _STREAM_HEADERS = [
 class Service:
     options: ServeOptions
     max_seq_len: int
-    reader: Reader
-    spelling: Spelling
-    desk: Desk
+    reader: RequestReader
+    spelling: TokenBytes
+    jobs: JobQueue
     metrics: Metrics
 
     def refuse(self, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
@@ -63,17 +64,23 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if reason := service.desk.closed:
+        if reason := service.jobs.closed:
             return Response(to_json({"status": "error"} | ApiError(reason, status=503).body), 503, media_type=_JSON)
         return Response(to_json({"status": "ok"}), media_type=_JSON)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(service.metrics.text(), media_type="text/plain; version=0.0.4; charset=utf-8")
+        return Response(
+            await asyncio.to_thread(service.metrics.text), media_type="text/plain; version=0.0.4; charset=utf-8"
+        )
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
         return service.refuse(error)
+
+    @app.exception_handler(EngineStoppedError)
+    async def stopped(request: Request, error: EngineStoppedError) -> Response:
+        return service.refuse(ApiError(str(error), status=503))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -113,13 +120,13 @@ class _Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         service = self.service
         content = await _body(Request(scope, receive), service.options.max_body_bytes)
-        with service.desk.job() as job:
-            ask, orders = await service.reader.read(content, self.chat)
-            service.desk.start(job, orders, ask.stream)
-            answer = Answer(ask, service.options.served_model_name, service.spelling)
+        with service.jobs.job() as job:
+            asked, requests = await service.reader.read(content, self.chat)
+            service.jobs.start(job, requests, asked.stream)
+            answer = Answer(asked, service.options.served_model_name, service.spelling)
             watcher = asyncio.create_task(self._watch(job, receive))
             try:
-                if ask.stream:
+                if asked.stream:
                     await self._stream(job, answer, send)
                 else:
                     whole = await asyncio.to_thread(answer.whole, await job.news())
@@ -127,12 +134,12 @@ class _Completions:
             finally:
                 watcher.cancel()
 
-    async def _watch(self, job: Job, receive: Receive) -> None:
+    async def _watch(self, job: HttpJob, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.service.desk.abandon(job)
+        self.service.jobs.abandon(job)
 
-    async def _stream(self, job: Job, answer: Answer, send: Send) -> None:
+    async def _stream(self, job: HttpJob, answer: Answer, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         text = answer.opening()
         try:

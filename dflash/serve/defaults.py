@@ -5,7 +5,7 @@ from typing import Any
 
 from dflash import checks
 from dflash.errors import CheckpointError, OptionError
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
 from dflash.request import SamplingParams
 
 FILE = "generation_config.json"

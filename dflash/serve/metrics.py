@@ -1,6 +1,6 @@
-"""What `/metrics` shows. The engine's thread writes, and the event loop reads."""
+"""What `/metrics` shows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
@@ -15,13 +15,13 @@ _SECONDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 20, 4
 
 
 def accepted_drafts(completion: Completion) -> list[int]:
-    """For each step that checked drafts. A step's last token counts as the target's own, also at a stop."""
+    """Counts them for each step that checked any. A step's last token is the target's own, also at a stop."""
     return [count - 1 for count, drafts in zip(completion.emitted, completion.drafted, strict=True) if drafts]
 
 
 class Metrics:
-    def __init__(self, block_size: int, stats: Stats) -> None:
-        self.load = stats, 0  # the engine's figures, and the choices that wait outside it
+    def __init__(self, block_size: int, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
         disable_created_metrics()  # a second series for every counter
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -38,7 +38,7 @@ class Metrics:
         self._ended = {reason: ended.labels(reason) for reason in get_args(FinishReason)}
         self.refused = self._counter("request_errors", "HTTP requests that got an error.", "status")
         self._length = self._histogram("request_acceptance_length", "A choice's tokens per verify step.", _LENGTHS)
-        self.first_token = self._histogram("time_to_first_token_seconds", "From the body's arrival.", _SECONDS)
+        self.first_token = self._histogram("time_to_first_token_seconds", "TTFT, from the body's arrival.", _SECONDS)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"dflash:{name}", text, labels, registry=self._registry)
@@ -62,9 +62,9 @@ class Metrics:
             self._length.observe(completion.acceptance_length)
 
     def collect(self) -> Iterator[Metric]:
-        stats, backlog = self.load
+        stats = self._stats()
         yield GaugeMetricFamily("dflash:num_requests_running", "Choices that hold a slot.", stats.running)
-        yield GaugeMetricFamily("dflash:num_requests_waiting", "Choices that wait for one.", stats.waiting + backlog)
+        yield GaugeMetricFamily("dflash:num_requests_waiting", "Choices that wait for one.", stats.waiting)
         yield GaugeMetricFamily("dflash:free_slots", "Slots that no choice holds.", stats.free_slots)
         yield CounterMetricFamily("dflash:num_preemptions", "Times that a choice lost its slot.", stats.preemptions)
         yield CounterMetricFamily("dflash:prefix_cache_hits", "Prompt tokens found cached.", stats.prefix_hit_tokens)

@@ -1,44 +1,43 @@
-"""Starts and stops the server. The engine keeps the calling thread, and HTTP gets another."""
+"""Starts and stops the server. HTTP keeps the calling thread, and is a client of an `AsyncEngine`."""
 
 import asyncio
 import gc
 import ipaddress
-import logging
 import math
 import signal
 import socket
 import sys
-import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import uvicorn
 
 from dflash.config import EngineOptions
+from dflash.engine.async_engine import AsyncEngine
 from dflash.engine.engine import Engine
 from dflash.errors import OptionError
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
+from dflash.request import SamplingParams
 from dflash.serve.app import Service, make_app
 from dflash.serve.defaults import FILE, sampling_defaults
-from dflash.serve.desk import Desk
-from dflash.serve.logprobs import Spelling
+from dflash.serve.jobs import JobQueue
 from dflash.serve.metrics import Metrics
 from dflash.serve.options import ServeOptions
-from dflash.serve.reader import Reader
-from dflash.serve.worker import Worker
+from dflash.serve.reader import RequestReader
 
 _BACKLOG = 2048  # connections
 _LAST_WORDS_SECONDS = 2  # after the drain, for clients to read their errors
-# Torch gives up the interpreter's lock in every call. By default, getting it back can take 5 ms: a whole step.
+# Torch gives up the GIL in every call. By default, getting it back can take 5 ms: a whole step.
 _SWITCH_SECONDS = 0.0005
 
 _say = partial(print, file=sys.stderr, flush=True)
 
 
 def serve(engine_options: EngineOptions, options: ServeOptions, sampling: Mapping[str, Any]) -> bool:
-    """Until SIGTERM or SIGINT. Returns whether the engine lived to the end."""
+    """Serves until SIGTERM or SIGINT. Returns whether the engine lived to the end."""
     with bind(options) as listener:  # before the weights load, so that a port in use shows at once
         defaults, unapplied = sampling_defaults(Source(engine_options.model, "target"), sampling)
         for key, value in unapplied.items():
@@ -46,8 +45,9 @@ def serve(engine_options: EngineOptions, options: ServeOptions, sampling: Mappin
         if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             _say(f"warning: with no --api-key, anyone who can reach {options.host} can use the model")
         with Engine.from_options(engine_options) as engine:
-            for sampled in (True, False):
-                engine.warm_up(sampled)
+            usual = SamplingParams(**defaults)
+            for temperature in (1.0, 0.0):  # a request that sets its own temperature keeps the default penalties
+                engine.warm_up(params=replace(usual, temperature=temperature))
             server = Server(engine, options, defaults, listener)
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, lambda *_: server.stop())
@@ -80,18 +80,26 @@ def _explained(options: ServeOptions) -> Iterator[None]:
         raise OptionError(f"cannot listen on {options.host}, port {options.port}: {cause}") from None
 
 
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves the signals to `serve`, which drains the queue first."""
+        yield
+
+
 class Server:
     def __init__(
         self, engine: Engine, options: ServeOptions, defaults: Mapping[str, Any], listener: socket.socket
     ) -> None:
-        self._engine, self._listener = engine, listener
+        self._engine, self._listener = AsyncEngine.from_engine(engine), listener
+        metrics = Metrics(engine.block_size, self._engine.stats)
         self._service = Service(
             options,
             engine.max_seq_len,
-            Reader(engine, options, defaults),
-            Spelling(engine.pair.tokenizer),
-            Desk(engine.options.max_batch + options.max_queue),
-            Metrics(engine.block_size, engine.stats()),
+            RequestReader(self._engine, options, defaults),
+            engine.pair.tokenizer.token_bytes,
+            JobQueue(self._engine, metrics, engine.options.max_batch + options.max_queue),
+            metrics,
         )
         config = uvicorn.Config(
             make_app(self._service),
@@ -103,7 +111,7 @@ class Server:
             timeout_keep_alive=75,  # longer than clients keep an idle connection, so that they close first
             timeout_graceful_shutdown=math.ceil(options.drain_seconds) + _LAST_WORDS_SECONDS,
         )
-        self._http = uvicorn.Server(config)
+        self._http = _HttpServer(config)
         with _explained(options):
             listener.listen(_BACKLOG)
         host, port = listener.getsockname()[:2]
@@ -112,27 +120,13 @@ class Server:
         self._loop = self._runner.get_loop()
 
     def run(self) -> bool:
-        """Until `stop`, even if the engine dies. Returns whether it lived."""
-        desk, post = self._service.desk, self._loop.call_soon_threadsafe
-        thread = threading.Thread(target=self._run_http, name="dflash-http", daemon=True)
-        with _short_pauses():
-            thread.start()
-            try:
-                Worker(self._engine, self._service.metrics, lambda news: post(desk.deliver, news)).run(desk.outbox)
-                lived = True
-            except Exception as error:
-                lived = False
-                post(desk.close, f"the engine has died ({type(error).__name__}); the server must be restarted")
-                logging.getLogger(__name__).exception("the engine has died")
-                while desk.outbox.get() is not None:
-                    pass
-            thread.join()
-        self._runner.close()
-        self._service.reader.close()
-        return lived
+        """Serves until `stop`, even if the engine dies. Returns whether it lived."""
+        with _short_pauses(), closing(self._runner), closing(self._engine):
+            self._runner.run(self._http.serve([self._listener]))
+            return self._engine.stopped is None
 
     def stop(self) -> None:
-        """Lets running requests end; a second call cuts them off. For any thread, and for signal handlers."""
+        """Lets running requests end; a second call cuts them off. Any thread or signal handler may call it."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._drain)
 
@@ -140,15 +134,9 @@ class Server:
         again = self._http.should_exit
         self._http.should_exit = True
         seconds = 0 if again else self._service.options.drain_seconds
-        self._loop.call_later(seconds, self._service.desk.close, "the server is shutting down")
+        self._loop.call_later(seconds, self._service.jobs.close, "the server is shutting down")
         if again:
             self._loop.call_later(_LAST_WORDS_SECONDS, setattr, self._http, "force_exit", True)
-
-    def _run_http(self) -> None:
-        try:
-            self._runner.run(self._http.serve([self._listener]))
-        finally:
-            self._service.desk.outbox.put(None)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dflash.engine.transfer import upload
+from dflash.runner.transfer import upload
 from dflash.train.loss import NO_LABEL
 
 LONG_CONTEXT = 4096  # tokens; sequences are joined until they pass this

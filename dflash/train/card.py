@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dflash import __version__
-from dflash.models.drafter import Drafter
+from dflash.models.drafters.dflash import Drafter
 from dflash.train.budget import Progress
 from dflash.train.options import TrainOptions
 
@@ -52,7 +52,7 @@ text alone. The layout is z-lab's `DFlashDraftModel`, in bfloat16.
 
 {measured}
 
-## Shape
+## StepShape
 
 {sum(parameter.numel() for parameter in drafter.parameters()):,} parameters in {spec.stack.layers} layers; block \
 {spec.block_size}; it reads the target's layers {", ".join(map(str, spec.taps))}.

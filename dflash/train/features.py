@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from dflash.cache.recurrent import RecurrentCache
 from dflash.models.target import Target
 from dflash.ops.address import PageLayout, Rows
 from dflash.ops.delta import DeltaShape, DeltaWeights, scan_chunks
-from dflash.ops.linear import total
+from dflash.ops.linear import sum_partials
 from dflash.ops.rope import HeadSpec, rope_and_cache
 from dflash.train.attention import span_attention
 from dflash.train.batches import Batch
@@ -45,6 +46,7 @@ class _PackedView:
     spans: Tensor
     kernel: bool
     states: _PackedStates | None
+    batch_invariant: ClassVar[bool] = False
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         q = rope_and_cache(qkv, spec, self.buffer, self.rows)
@@ -57,7 +59,7 @@ class _PackedView:
 
 class _NoNorm(nn.Module):
     def forward(self, branch: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        stream = residual + total(branch)
+        stream = residual + sum_partials(branch)
         return stream, stream
 
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.kernels.launch import blocks, padded
+from dflash.ops.kernels.launch import cdiv, next_power_of_2
 
 LN2 = tl.constexpr(math.log(2))
 
@@ -129,13 +129,13 @@ def _shared(q: Tensor, k: Tensor, spans: Tensor) -> dict[str, Any]:
     sizes = {"queries": queries, "keys": len(k), "scale": dim**-0.5 / math.log(2)}
     shape = {"HEADS": heads, "GROUP": heads // k.shape[1], "DIM": dim, "SPANS": len(spans)}
     tile = 32 if q.element_size() * dim > 256 else 64
-    return sizes | shape | {"TILE": tile, "BD": max(16, padded(dim)), "num_stages": 2}
+    return sizes | shape | {"TILE": tile, "BD": max(16, next_power_of_2(dim)), "num_stages": 2}
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
     shared, (queries, heads, _) = _shared(q, k, spans), q.shape
     out, lse = torch.empty_like(q), q.new_empty(heads, queries, dtype=torch.float32)
-    _forward[(blocks(queries, shared["TILE"]) * heads,)](q, k, v, spans, out, lse, **shared)
+    _forward[(cdiv(queries, shared["TILE"]) * heads,)](q, k, v, spans, out, lse, **shared)
     return out, lse
 
 
@@ -145,12 +145,12 @@ def backward(
     shared, (queries, heads, dim), (keys, kv_heads, _) = _shared(q, k, spans), q.shape, k.shape
     tile = shared["TILE"]
     d_q, drift = torch.empty_like(q), torch.empty_like(lse)
-    _query_gradients[(blocks(queries, tile) * heads,)](q, k, v, spans, out, lse, d_out, d_q, drift, **shared)
+    _query_gradients[(cdiv(queries, tile) * heads,)](q, k, v, spans, out, lse, d_out, d_q, drift, **shared)
 
     edges = torch.arange(0, keys, tile, dtype=spans.dtype, device=q.device).repeat(len(spans), 1)
     firsts = torch.searchsorted(spans[:, 1].contiguous(), edges, right=True, out_int32=True)
     # Bisection stops at a row whose first key reaches the value, even if they are not sorted; `slack` covers the rest.
     ends = torch.searchsorted(spans[:, 0].contiguous(), edges + (tile + slack), out_int32=True)
     d_k, d_v = (k.new_empty(keys, kv_heads, heads // kv_heads, dim) for _ in range(2))
-    _key_gradients[(blocks(keys, tile) * heads,)](q, k, v, spans, lse, d_out, drift, firsts, ends, d_k, d_v, **shared)
+    _key_gradients[(cdiv(keys, tile) * heads,)](q, k, v, spans, lse, d_out, drift, firsts, ends, d_k, d_v, **shared)
     return d_q, d_k.sum(2, dtype=k.dtype), d_v.sum(2, dtype=k.dtype)

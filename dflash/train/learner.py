@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from dflash.models.checkpoint import stored_tensors
-from dflash.models.drafter import Drafter
+from dflash.models.drafters.dflash import Drafter
 from dflash.models.layers import DecoderLayer
+from dflash.models.loading.checkpoint import stored_tensors
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.dispatch import HAS_TRITON
@@ -49,6 +49,7 @@ class _LayerView:
     spans: Tensor
     kernel: bool
     slack: int
+    batch_invariant: ClassVar[bool] = False
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         own = split_heads(qkv, spec)
@@ -60,6 +61,7 @@ class _LayerView:
 @dataclass(frozen=True)
 class _BlocksView:
     layers: list[_LayerView]
+    batch_invariant: ClassVar[bool] = False
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         return self.layers[layer].attend(layer, qkv, spec)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dflash.models.draft_spec import DraftSpec
+from dflash.models.drafters.spec import DraftSpec
 
 NO_LABEL = -1
 _CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**23}

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
-from dflash.models.layers import Linear
+from dflash.models.linear import Linear
 
 _MOMENTUM = 0.95
 _QUINTIC = 3.4445, -4.7750, 2.0315  # Muon's Newton-Schulz coefficients

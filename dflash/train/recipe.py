@@ -8,11 +8,11 @@ import torch
 
 from dflash import known
 from dflash.errors import CheckpointError, OptionError
-from dflash.models.checkpoint import load_weights, random_weights
-from dflash.models.draft_spec import DraftSpec, draft_spec
-from dflash.models.drafter import Drafter
-from dflash.models.export import drafter_config
-from dflash.models.source import Source
+from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.export import drafter_config
+from dflash.models.drafters.spec import DraftSpec, draft_spec
+from dflash.models.loading.checkpoint import load_weights, random_weights
+from dflash.models.loading.source import Source
 from dflash.models.spec import ModelSpec
 from dflash.models.tokenizer import Tokenizer
 from dflash.train.options import TrainOptions

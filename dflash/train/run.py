@@ -17,12 +17,12 @@ from dflash.config import EngineOptions
 from dflash.errors import CheckpointError, OptionError
 from dflash.eval.fingerprint import checkpoint_hash
 from dflash.files import check_writable
-from dflash.models.draft_spec import ARCHITECTURE
-from dflash.models.export import FILES, save_drafter
+from dflash.models.drafters.export import FILES, save_drafter
+from dflash.models.drafters.spec import ARCHITECTURE
+from dflash.models.loading.source import Source
 from dflash.models.pair import Pair, PairSpec, placement
-from dflash.models.source import Source
 from dflash.models.tokenizer import Tokenizer
-from dflash.parallel.loss import contact
+from dflash.parallel.watchdog import contact
 from dflash.prompts import load_prompts
 from dflash.train import recipe
 from dflash.train.answers import Answers, Asking

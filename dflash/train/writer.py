@@ -17,18 +17,22 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from dflash.config import EngineOptions, KvCacheConfig
 from dflash.engine.engine import Engine
-from dflash.engine.sizing import GPU_WORKING_BYTES, spare_bytes
-from dflash.errors import CheckpointError, OptionError, PromptError
+from dflash.engine.outputs import require_no_error
+from dflash.engine.resolve import resolve
+from dflash.errors import OptionError, PromptError
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Tokenizer
 from dflash.prompts import PromptRecord
 from dflash.request import Completion, SamplingParams
+from dflash.runner.memory import GPU_CACHE_SHARE, free_bytes, reserve_bytes
+from dflash.runner.peaks import estimate_peaks
 from dflash.train.answers import Answers, Asking, Job
 from dflash.train.batches import Example
 
 LONGEST = 8192  # tokens in a conversation
 _OPENING = 8, 40  # the least and the most sampled tokens
 _MOST_LOCKS = 256  # each is an open file
+_CUDA_CONTEXT_BYTES = 2**30  # of each further process
 
 Dialogue = Generator[tuple[list[int], SamplingParams], Completion, list[Example]]
 
@@ -80,7 +84,7 @@ class _Open:
 
 
 class _Writer:
-    """Keeps the engine's queue short: each step of the engine looks at every request that it holds."""
+    """Keeps the engine's queue short, so that it locks only the pieces that it will soon write."""
 
     def __init__(self, answers: Answers, pieces: Sequence[str], pair: Pair, options: EngineOptions) -> None:
         self._answers, self._tokenizer, self._options = answers, pair.tokenizer, options
@@ -133,8 +137,8 @@ class _Writer:
         return False
 
     def _advance(self, piece: _Open, index: int, dialogue: Dialogue, completion: Completion | None) -> None:
-        if completion is not None and completion.finish_reason == "error":
-            raise CheckpointError("the target's logits are not finite: its weights are damaged or overflow")
+        if completion is not None:
+            require_no_error(completion)
         try:
             request = next(dialogue) if completion is None else dialogue.send(completion)
             self._running[self._engine.add(*request)] = piece, index, dialogue
@@ -184,8 +188,10 @@ def write_answers(
         device=str(pair.device),
         max_seq_len=min(LONGEST, pair.target.spec.max_positions),
         max_prefill_tokens=16384 if gpu else 2048,
-        kv_cache=KvCacheConfig(_share(pair, workers) if gpu and workers > 1 else None, prefix_caching=False),
+        kv_cache=KvCacheConfig(prefix_caching=False),
     )
+    if gpu and workers > 1:
+        options = replace(options, kv_cache=replace(options.kv_cache, max_bytes=_cache_bytes(pair, options, workers)))
 
     def tick() -> None:
         nonlocal logged
@@ -201,10 +207,13 @@ def write_answers(
         _Writer(answers, pieces[:1], pair, options).run(lambda: True, tick)
 
 
-def _share(pair: Pair, workers: int) -> int:
-    """The bytes of each worker's cache."""
+def _cache_bytes(pair: Pair, options: EngineOptions, workers: int) -> int:
+    """Returns the size of each worker's KV cache."""
     weights = sum(parameter.nbytes for parameter in pair.target.parameters())
-    share = (spare_bytes(pair.device) - (workers - 1) * (weights + GPU_WORKING_BYTES)) // workers
+    config = resolve(options, pair.target.spec, None, pair.dtype, pair.device)
+    others = (workers - 1) * (weights + _CUDA_CONTEXT_BYTES)
+    each = (free_bytes(pair.device) - others) // workers - reserve_bytes(config, estimate_peaks(config))
+    share = int(GPU_CACHE_SHARE * each)
     if share < 2**30:
         raise OptionError(f"{workers} copies of the target do not fit {pair.device}; lower answer_workers")
     return share

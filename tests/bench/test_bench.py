@@ -10,7 +10,7 @@ import torch
 
 from dflash import Engine
 from dflash.bench import limits, shapes, steps
-from dflash.models.drafter import Drafter
+from dflash.models.drafters.dflash import Drafter
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer

@@ -3,16 +3,25 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash import KvCacheConfig, OptionError
+from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
 from dflash.cache.pages import SCRATCH_PAGE, PageAllocator
-from dflash.cache.plan import PoolShape, plan_cache
+from dflash.cache.plan import CachePlanner
 from dflash.config import EngineOptions
 
-SHAPES = [PoolShape("target", 3, 1, 8, 2), PoolShape("draft", 1, 1, 8, 2)]  # pages of 1,536 and 512 bytes
+GROUPS = [  # pages of 1,536 and 512 bytes
+    CacheGroup("target", CacheKind.FULL_ATTENTION, CacheOwner.TARGET, 3, "bfloat16", 1, 8),
+    CacheGroup("draft", CacheKind.FULL_ATTENTION, CacheOwner.PROPOSER, 1, "bfloat16", 1, 8),
+]
+
+
+def sized(groups, options, positions, spare):
+    planner = CachePlanner(groups, options, step_rows=16, step_tokens=16, max_positions=positions)
+    return planner.plan(options.kv_cache.max_bytes or min(spare, planner.typical_bytes()))
 
 
 def plan(max_seq_len=None, spare=10**9, **cache):
     options = EngineOptions(max_batch=4, max_seq_len=max_seq_len, kv_cache=KvCacheConfig(**cache))
-    return plan_cache(SHAPES, options, rows=16, position_limit=1024, spare_bytes=spare)
+    return sized(GROUPS, options, 1024, spare)
 
 
 def pages(plan):
@@ -61,7 +70,8 @@ def test_a_page_has_one_holder_and_is_never_the_scratch_page():
         allocator.take(1)
 
 
-WINDOW = PoolShape("draft_window", 1, 1, 8, 2, window=64)
+WINDOW = CacheGroup("draft_window", CacheKind.SLIDING_WINDOW, CacheOwner.PROPOSER, 1, "bfloat16", 1, 8, window=64)
+STATES = CacheGroup("recurrent", CacheKind.RECURRENT, CacheOwner.TARGET, 1, "bfloat16", state_bytes=10_000)
 
 
 def hybrid(spare=10**9, max_seq_len=800, **cache):
@@ -69,7 +79,7 @@ def hybrid(spare=10**9, max_seq_len=800, **cache):
     options = EngineOptions(
         max_batch=4, max_seq_len=max_seq_len, max_prefill_tokens=128, kv_cache=KvCacheConfig(**cache)
     )
-    return plan_cache([*SHAPES, WINDOW], options, 16, 10**6, spare, state_bytes=10_000)
+    return sized([*GROUPS, WINDOW, STATES], options, 10**6, spare)
 
 
 def test_the_default_is_one_prefill_beside_a_batch_that_decodes():
@@ -80,9 +90,17 @@ def test_the_default_is_one_prefill_beside_a_batch_that_decodes():
 
 
 def test_without_a_length_the_states_are_not_crowded_out():
-    plan = hybrid(spare=10**6, max_seq_len=None)
+    plan = hybrid(spare=10**7, max_seq_len=None)
     assert pages(plan)[2:] == [37, 19]
-    assert plan.max_seq_len > 6000
+    assert plan.max_seq_len > 60_000
+
+
+@pytest.mark.parametrize(("spare", "context", "states"), [(585_000, 4096, 4), (555_000, 4096, 1), (540_000, 2048, 4)])
+def test_context_comes_before_the_batch_and_the_batch_before_snapshots(spare, context, states):
+    """4,096 tokens take 532,480 bytes of pages, and one state with the scratch one 20,000."""
+    plan = hybrid(spare=spare, max_seq_len=None)
+    assert context <= plan.max_seq_len < 2 * context
+    assert states <= plan.recurrent.pages - 1 < 2 * states + 2
 
 
 @given(st.integers(130_000, 10**8), st.sampled_from([None, 1, 100, 800]), st.sampled_from([None, 800]))

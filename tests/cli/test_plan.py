@@ -10,7 +10,6 @@ from dflash.bench.shapes import shape_configs
 from dflash.engine.footprint import footprint
 from tests.models.test_drafter import MIXED
 from tests.support import families, tiny
-from tests.support.scripted import decoder_of
 
 GIB = 2**30
 
@@ -37,6 +36,9 @@ def shares(lines):
 def test_the_figures_of_qwen3_5_4b(plan):
     code, lines = plan("--max-batch", 2, "--max-seq-len", 1008, "--no-prefix-caching")
     assert code == 0
+    (reserve, unit), total = lines.pop(9).split()[1:3], lines.pop(9).split()
+    assert (unit, total[2:]) == ("GiB", ["GiB", "of", "80.00", "GiB"])
+    assert float(total[1]) == pytest.approx(9.36 + float(reserve), abs=0.011)
     assert lines[2:] == [
         "target weights 7.83 GiB",  # 4,205,751,296 parameters
         "drafter weights 1.24 GiB",  # 634,425,856, and a second copy of 6 layers' K and V weights, 2,048 x 2,560 each
@@ -46,7 +48,6 @@ def test_the_figures_of_qwen3_5_4b(plan):
         "draft_window pool 40.31 MiB 15.4% 2,048 tokens of 20.00 KiB",  # 5 x 2 x 8 x 128 x 2
         "recurrent pool 149.06 MiB 56.9% 2 states of 49.69 MiB",  # 24 layers x 32 heads x (128 x 128 x 4 + 3 x 384 x 2)
         "recurrent journal 30.09 MiB",  # 2 requests x 24 x 32 x 16 rows x (640 x 2 + 4)
-        "total 9.36 GiB of 80.00 GiB",
         "",
         "Requests that fit at once (max_batch is 2):",
         "2 of 1,008 tokens",
@@ -96,11 +97,13 @@ def test_the_plan_is_what_an_engine_allocates(tmp_path, cache):
     target = families.write_family(tmp_path / "target", "qwen3_5_text")
     pair = tiny.TinyPair(target, tiny.write_drafter(tmp_path / "draft", target, **MIXED))
     engine = pair.engine(max_batch=3, kv_cache=KvCacheConfig(**cache))
-    size, decoder = footprint(engine.options), decoder_of(engine)
-    states = decoder.recurrent.states
-    allocated = [own.pool.nbytes for own in decoder.caches] + [states.matrices.nbytes + states.tails.nbytes]
-    assert [pool.bytes for pool in size.cache.pools] == allocated
-    assert size.journal_bytes == sum(part.nbytes for part in decoder.recurrent.journal)
+    size, step = footprint(engine.options), engine.core.runner.step
+    states = step.recurrent.states
+    allocated = [own.pool.nbytes for own in engine.core.runner.caches.values()] + [
+        states.matrices.nbytes + states.tails.nbytes
+    ]
+    assert [pool.bytes for pool in size.plan().cache.pools] == allocated
+    assert size.plan().journal_bytes == sum(part.nbytes for part in step.recurrent.journal)
     assert size.target_bytes == sum(weight.nbytes for weight in engine.pair.target.parameters())
     drafter = engine.pair.drafter
     assert size.drafter_bytes == sum(w.nbytes for w in (*drafter.parameters(), drafter.context_projection()[0]))

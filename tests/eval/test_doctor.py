@@ -8,13 +8,13 @@ from safetensors.torch import load_file, save_file
 
 from dflash import Engine, OptionError, SamplingParams
 from dflash.cache.paged import PagedCache
-from dflash.engine.step import Speculator
 from dflash.eval import RequestResult, load_run
 from dflash.eval.doctor import diagnose, evidence, workload_checks
 from dflash.eval.doctor.evidence import Contradictions, Evidence
 from dflash.eval.doctor.replay import Case
-from dflash.models.drafter import Drafter
+from dflash.models.drafters.dflash import Drafter
 from dflash.prompts import PromptRecord
+from dflash.speculation.dflash import DFlashProposer
 from tests.models.test_drafter import DFLASH2, MIXED
 from tests.models.test_speculators import converted
 from tests.support import families, faults, tiny
@@ -174,12 +174,12 @@ def test_nan_in_the_weights_is_the_checkpoints(doctor, trained_pair, tmp_path, o
 
 
 def test_nan_that_only_the_cache_holds_is_the_engines(doctor, monkeypatch):
-    observe = Speculator.observe
+    observe = DFlashProposer.observe
 
-    def spoil(self, batch, features, counts):
-        observe(self, batch, features * torch.nan, counts)
+    def spoil(self, batch, tokens, features, counts):
+        observe(self, batch, tokens, features * torch.nan, counts)
 
-    monkeypatch.setattr(Speculator, "observe", spoil)
+    monkeypatch.setattr(DFlashProposer, "observe", spoil)
     causes = found(doctor(2))
     assert (causes["finite"], set(causes.values())) == ("engine", {"engine"})
 

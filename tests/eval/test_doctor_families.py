@@ -7,7 +7,7 @@ from dflash import KvCacheConfig, SamplingParams
 from dflash.cache.paged import DraftContext, PagedCache
 from dflash.cache.recurrent import RecurrentView
 from dflash.eval.doctor import diagnose
-from dflash.models.dflash2 import Selector
+from dflash.models.drafters.dflash2 import Selector
 from tests.models.test_drafter import DRAFTERS, PEER_ONLY
 from tests.models.test_speculators import KEPT, converted
 from tests.support import families, faults, tiny
@@ -73,7 +73,9 @@ def test_a_selector_that_serving_leaves_out_is_caught(own, monkeypatch):
 def test_rejected_rows_in_the_recurrent_state_are_caught(hybrid_pair, monkeypatch):
     commit = RecurrentView.commit
     assert examine(hybrid_pair, trained_prompts(5)).passed
-    monkeypatch.setattr(RecurrentView, "commit", lambda self, n: commit(self, torch.full_like(n, self.rows.most)))
+    monkeypatch.setattr(
+        RecurrentView, "commit", lambda self, _, n: commit(self, None, torch.full_like(n, self.rows.max_rows))
+    )
     assert "text" in faulted(examine(hybrid_pair, trained_prompts(5)))
 
 

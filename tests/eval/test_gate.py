@@ -12,8 +12,8 @@ from markdown_it import MarkdownIt
 from dflash import KvCacheConfig, OptionError, SamplingParams, known
 from dflash.cli.config_file import read_config
 from dflash.cli.eval_options import EVAL_FLAGS, GATE_FLAGS
-from dflash.engine.graphs import bucket_for
 from dflash.eval import check, evaluate, load_run, render_junit, render_markdown, summarize
+from dflash.runner.graphs import bucket_for
 from tests.eval.runs import changed, even, request, run_of
 from tests.support import faults, tiny
 from tests.support.oracles import traces

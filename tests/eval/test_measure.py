@@ -6,17 +6,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash import Engine, OptionError, PromptError, SamplingParams, known
-from dflash.engine.step import Decoder
 from dflash.eval import ComparisonError, compare, evaluate, load_run, save_run, summarize
 from dflash.eval.fingerprint import checkpoint_hash
 from dflash.eval.run import Span
 from dflash.eval.text import format_run
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
 from dflash.prompts import PromptRecord
-from dflash.sampling.sampler import Sampler
+from dflash.runner.step import ModelStep
+from dflash.sampling.sampler import Choices, Sampler
 from tests.support import tiny
 from tests.support.oracles import assert_idle, plain, plain_model, solo, traces
-from tests.support.scripted import script_drafter, script_target
+from tests.support.scripted import ScriptedProposer, script_target
 
 TEXTS = ["abc", "fedfed", "cab", "e", "beef", "dd", "face"]
 SHORT = SamplingParams(max_tokens=12)
@@ -79,7 +79,7 @@ def test_sampled_answers_follow_neither_order_nor_batch(pair):
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(pair, monkeypatch, prompts, options, error, message):
-    monkeypatch.delattr(Decoder, "prefill")
+    monkeypatch.delattr(ModelStep, "prefill")
     with pytest.raises(error, match=message):
         evaluate(pair.engine(max_seq_len=64), prompts, SHORT, **options)
 
@@ -87,7 +87,7 @@ def test_bad_input_is_refused_before_anything_runs(pair, monkeypatch, prompts, o
 def test_a_run_that_could_not_be_compared_does_not_start(pair, monkeypatch):
     engine = pair.engine()
     base = evaluate(engine, TEXTS[:2], SHORT)
-    monkeypatch.delattr(Decoder, "prefill")
+    monkeypatch.delattr(ModelStep, "prefill")
     for prompts, options, named in ((TEXTS[1:3], {}, "prompts differ"), (TEXTS[:2], {"thinking": False}, "thinking")):
         with pytest.raises(ComparisonError, match=named):
             evaluate(engine, prompts, SHORT, comparable_to=base, **options)
@@ -162,9 +162,9 @@ def test_stored_hashes_never_change(pair, tmp_path):
 def test_the_answer_is_cut_into_drafted_and_corrected(byte_pair, monkeypatch, answer, accepted, params, spans):
     text = list(f">{answer}....".encode())
     script_target(monkeypatch, text)
-    script_drafter(monkeypatch, text, accepted)
+    engine = byte_pair.engine(ScriptedProposer(text, accepted))
     limit = len(answer.encode())
-    (result,) = evaluate(byte_pair.engine(), [">"], SamplingParams(max_tokens=limit, **params), raw=True).requests
+    (result,) = evaluate(engine, [">"], SamplingParams(max_tokens=limit, **params), raw=True).requests
     assert result.spans == [Span(*span) for span in spans]
 
 
@@ -181,9 +181,9 @@ def test_speedup_finds_the_same_text(pair, tmp_path):
 def test_a_corrupted_text_shows_its_first_difference_and_margin(pair, monkeypatch):
     choose, prompt = Sampler.choose, [0, 1, 2]
 
-    def corrupt(self, head, hidden, slots, positions, needs, tree=None):
-        tokens, _ = choose(self, head, hidden, slots, positions, needs, tree)
-        return tokens.where(positions != 7, (tokens + 1) % 6) if len(hidden) > len(slots) else tokens, None
+    def corrupt(self, head, hidden, slots, positions, *rest):
+        tokens, _ = choose(self, head, hidden, slots, positions, *rest)
+        return Choices(tokens.where(positions != 7, (tokens + 1) % 6) if len(hidden) > len(slots) else tokens)
 
     monkeypatch.setattr(Sampler, "choose", corrupt)
     engine, right = pair.engine(), plain(pair.target, prompt, 12)
@@ -198,14 +198,14 @@ def test_a_corrupted_text_shows_its_first_difference_and_margin(pair, monkeypatc
 def test_an_interrupt_leaves_the_run_file_and_the_engine_intact(pair, cli, tmp_path, monkeypatch):
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(TEXTS))
     (out := tmp_path / "run.json").write_text("the last run")
-    calls, step = iter(range(10**6)), Decoder.step
+    calls, step = iter(range(10**6)), ModelStep.decode
 
     def interrupted(*arguments):
         if next(calls) in (5, 10):
             raise KeyboardInterrupt
         return step(*arguments)
 
-    monkeypatch.setattr(Decoder, "step", interrupted)
+    monkeypatch.setattr(ModelStep, "decode", interrupted)
     assert cli("eval", *pair.flags, "--prompts", prompts, "--out", out)[0] == 130
     assert (out.read_text(), len(list(tmp_path.iterdir()))) == ("the last run", 2)
     engine = pair.engine(max_batch=2)

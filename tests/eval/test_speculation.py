@@ -1,30 +1,28 @@
 """Runs with trees, with a budget that follows the load, with the prefix cache, and with the same bits."""
 
 from dataclasses import replace
-from itertools import cycle
 
 import pytest
 
 from dflash import Engine, SamplingParams
 from dflash.config import EngineOptions
-from dflash.engine.budget import Budget
 from dflash.eval import ComparisonError, compare, evaluate, load_run, save_run, summarize
 from dflash.eval.fingerprint import checkpoint_hash
 from dflash.eval.report import render_report
 from dflash.eval.settings import deterministic_if_possible
 from dflash.eval.text import format_run
+from dflash.models.loading.source import Source
 from dflash.models.pair import PairSpec
-from dflash.models.source import Source
 from tests.models.test_drafter import DFLASH2
 from tests.support import families, tiny
+from tests.support.scripted import ScriptedPolicy
 
 TEXTS, SHORT = ["abc", "fedfed", "cab"], SamplingParams(max_tokens=12)
 
 
 @pytest.fixture
 def same_bits_anywhere(monkeypatch):
-    for module in ("dflash.eval.settings", "dflash.models.pair"):
-        monkeypatch.setattr(f"{module}.has_same_bits", lambda dtype, device: True)
+    monkeypatch.setattr("dflash.engine.resolve.can_be_batch_invariant", lambda dtype, device: True)
 
 
 def test_a_run_records_the_tree_size_that_was_used(pair, tmp_path):
@@ -43,14 +41,11 @@ def test_a_run_records_the_tree_size_that_was_used(pair, tmp_path):
     assert evaluate(hybrid, TEXTS, SHORT).settings["tree_size"] is None
 
 
-def test_steps_in_which_the_drafter_rests_are_counted_and_marked(pair, monkeypatch, tmp_path):
-    monkeypatch.setattr(Budget, "choose", lambda self, bucket: self.shapes[0])
-    run = evaluate(pair.engine(speculation="auto"), TEXTS, SHORT)
+def test_steps_in_which_speculation_is_off_are_counted_and_marked(pair, tmp_path):
+    run = evaluate(pair.engine(policy=ScriptedPolicy([0]), speculation="auto"), TEXTS, SHORT)
     assert {request.marks for request in run.requests} == {"c12"}
     assert "auto, trees of up to 64 rows; the drafter rested in 33 of 33 steps" in format_run(run)
-    rungs = cycle([0, 2])
-    monkeypatch.setattr(Budget, "choose", lambda self, bucket: self.shapes[next(rungs)])
-    run = evaluate(pair.engine(speculation="auto"), TEXTS[:1], SHORT)
+    run = evaluate(pair.engine(policy=ScriptedPolicy([0, 2]), speculation="auto"), TEXTS[:1], SHORT)
     (request,) = run.requests
     drafting = len(request.emitted) - request.plain_steps
     assert abs(request.plain_steps - drafting) <= 1

@@ -6,12 +6,11 @@ import pytest
 import torch
 
 from dflash import KvCacheConfig, SamplingParams
-from dflash.engine.speculator import Speculator
+from dflash.speculation.dflash import DFlashProposer
 from tests.support import faults, tiny
 from tests.support.oracles import plain, trace
 from tests.support.peer import PeerJob, run_peer
 from tests.support.reference_drafter import reference_draft_logits, reference_trace
-from tests.support.scripted import decoder_of
 
 PROMPT, COUNT = [0, 3, 5, 0, 1, 4, 2, 2, 0, 5, 3, 1, 0], 14
 SCALES = {"input_embedding_scale": 2.5, "output_multiplier": 0.6, "final_logit_softcapping": 1.5}
@@ -79,7 +78,7 @@ def peer(pairs):
 
 def decode(pair, **options):
     """The completion, and the draft logits of its steps, `[steps, block - 1, vocabulary]`."""
-    hidden, logits = Speculator.hidden, []
+    hidden, logits = DFlashProposer.run_drafter, []
 
     def recorded(self, *arguments):
         states = hidden(self, *arguments)
@@ -87,7 +86,7 @@ def decode(pair, **options):
         return states
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Speculator, "hidden", recorded)
+        patch.setattr(DFlashProposer, "run_drafter", recorded)
         (out,) = pair.engine(max_batch=1, **options).generate([PROMPT], SamplingParams(max_tokens=COUNT))
     return out, torch.stack(logits[: len(out.emitted)])
 
@@ -130,7 +129,7 @@ def test_a_window_run_as_full_attention_does_not_match(pairs):
 def test_windows_under_chunked_prefill_and_padding(pairs, chunk, page):
     prompts, pages = tiny.random_prompts([23, 3, 40]), KvCacheConfig(page_size=page)
     engine = pairs["mixed"].engine(max_prefill_tokens=chunk, kv_cache=pages)
-    for own in decoder_of(engine).caches:
+    for own in engine.core.runner.caches.values():
         own.pool.fill_(torch.nan)
     done = engine.generate(prompts, SamplingParams(max_tokens=24))
     assert [trace(out) for out in done] == [expected(pairs["mixed"], tuple(prompt)) for prompt in prompts]

@@ -22,8 +22,8 @@ def hub(monkeypatch, tmp_path):
         path.write_text(json.dumps(configs[name]))
         return path
 
-    monkeypatch.setattr("dflash.models.source.hf_hub_download", download)
-    monkeypatch.setattr("dflash.models.source.try_to_load_from_cache", lambda name, file, revision: file)
+    monkeypatch.setattr("dflash.models.loading.source.hf_hub_download", download)
+    monkeypatch.setattr("dflash.models.loading.source.try_to_load_from_cache", lambda name, file, revision: file)
     return configs, asked
 
 
@@ -48,7 +48,7 @@ def test_auto_finds_the_published_drafter(hub, published):
 def test_a_refusal_comes_before_any_weights_are_fetched(hub, monkeypatch, name, target, drafter, error, message):
     configs, asked = hub
     configs |= {name: TARGET | target, "z-lab/Qwen3.5-4B-DFlash": DRAFTER | drafter}
-    monkeypatch.delattr("dflash.models.source.Source.weight_files")
+    monkeypatch.delattr("dflash.models.loading.source.Source.weight_files")
     with pytest.raises(error, match=message):
         Engine(name, device="cpu")
     assert {file for _, file in asked} == {"config.json"}

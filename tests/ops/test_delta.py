@@ -88,7 +88,7 @@ class Bed:
                 if count:
                     wanted = defined(self.texts[slot][layer][: length + count], self.weights)[0][length:]
                     assert_close(out[:count], wanted, self.dtype)
-        view.commit(ints(kept))
+        view.commit(None, ints(kept))
         self.lengths.index_add_(0, ints(slots), ints(kept))
         return outs
 
@@ -204,6 +204,6 @@ def test_blocks_run_on_the_meta_device_and_sizes_are_as_planned():
     )
     rows = Rows(slots, None, cache.states.of_slot, None, PageLayout(1, 1), 16, True)
     assert cache.view(rows).recur(5, torch.empty(1, 32, 12352, device="meta"), weights).shape == (32, 4096)
-    cache.view(rows).commit(slots)
+    cache.view(rows).commit(None, slots)
     with pytest.raises(ValueError, match="overrun a journal"):
-        cache.view(replace(rows, most=17))
+        cache.view(replace(rows, max_rows=17))

@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from dflash.ops.dispatch import same_bits
 from dflash.ops.head import head_argmax
 from dflash.ops.kernels import head
 from dflash.ops.sample import NOT_FINITE
@@ -60,9 +59,8 @@ def test_rows_that_are_not_finite_are_marked(form, rows):
 
 @pytest.mark.kernel
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_only_the_same_bits_need_the_logits(monkeypatch, deterministic):
+def test_only_a_batch_invariant_pass_needs_the_logits(monkeypatch, deterministic):
     calls, logits = [], head.logits
     monkeypatch.setattr(head, "logits", lambda *given: calls.append(1) or logits(*given))
-    with same_bits(deterministic):
-        kernel(head_argmax)(whole_numbers(3, 32), whole_numbers(40, 32))
+    kernel(head_argmax)(whole_numbers(3, 32), whole_numbers(40, 32), batch_invariant=deterministic)
     assert len(calls) == (deterministic or not head._has_room(DEVICE))

@@ -30,7 +30,7 @@ def missing(*arguments):
 
 @pytest.mark.parametrize("product", [missing, lambda x, weight, bias: x.new_zeros(len(x), 300)])
 def test_a_missing_or_wrong_op_leaves_the_plain_product(monkeypatch, product):
-    monkeypatch.setattr(packed, "_product", product)
+    monkeypatch.setattr(packed, "_gemm", product)
     (weight,) = weights(1)
     packed.pack([weight], 2**30)
     with torch.no_grad():

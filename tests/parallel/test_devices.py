@@ -42,13 +42,13 @@ def with_collectives_forced(rank, pair, device):
 
     with pytest.MonkeyPatch.context() as patch:
         forced = replace(real, tensor=real.replica, context=real.replica)
-        patch.setattr("dflash.engine.engine.mesh_for", lambda *_: forced)
+        patch.setattr("dflash.engine.startup.mesh_for", lambda *_: forced)
         engine = pair.engine(device=device, max_batch=4)
-        for name in ("sum", "gather", "of_first"):
+        for name in ("all_reduce", "all_gather", "broadcast"):
             patch.setattr(Group, name, counted(name, getattr(Group, name)))
         seen = {"got": traces(engine.generate(PROMPTS, GREEDY)), "issued": dict(issued)}
-        graphs = engine._core.runner.graphs
-        seen["graphs"] = (len(graphs._steps), len(graphs._prefills)) if on_gpu else None
+        graphs = engine.core.runner.graphs
+        seen["graphs"] = Counter(kind for kind, *_ in graphs.captured) if on_gpu else None
         engine.add(PROMPTS[0], replace(GREEDY, max_tokens=60))
         for _ in range(3):
             engine.step()
@@ -66,12 +66,13 @@ def test_the_collectives_are_in_the_steps_graph(pair, device):
     assert seen["got"] == seen["plain"] == solo(pair, PROMPTS, GREEDY)
     assert seen["tokens in later steps"] >= 5
     # Three target layers and two draft layers; the embedding and the head serve both models.
-    a_step = {"sum": 2 * (3 + 2) + 2, "gather": 3 + 2, "of_first": 2}
+    a_step = {"all_reduce": 2 * (3 + 2) + 2, "all_gather": 3 + 2, "broadcast": 2}
     assert seen["backend"] == ("nccl" if on_gpu else "gloo")
     assert seen["issued in later steps"] == (0 if on_gpu else 5 * sum(a_step.values()))
     if on_gpu:
         captured = {name: count for (name, capturing), count in seen["issued"].items() if capturing}
-        (steps, passes), a_pass = seen["graphs"], {"sum": 2 * 3 + 1, "gather": 3 + 1, "of_first": 1}
+        steps, passes = seen["graphs"]["decode"], seen["graphs"]["prefill"]
+        a_pass = {"all_reduce": 2 * 3 + 1, "all_gather": 3 + 1, "broadcast": 1}
         assert passes == 1
         assert captured == {name: count * steps + a_pass[name] for name, count in a_step.items()}
 

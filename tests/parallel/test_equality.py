@@ -4,12 +4,11 @@ import pytest
 import torch
 
 from dflash import Engine, KvCacheConfig, SamplingParams
-from dflash.cache.plan import CachePlan
 from dflash.config import DEFAULT_TARGET
-from dflash.engine.prefill import padded_sizes
+from dflash.runner.prefill import padded_sizes
 from tests.support.oracles import assert_idle, traces
 from tests.support.ranks import results
-from tests.support.tiny import random_prompts
+from tests.support.tiny import random_prompts, with_pages
 
 LONG = random_prompts([37], seed=3)[0]
 PROMPTS = [LONG, [2], *random_prompts([9], seed=1)]  # of the second, most ranks hold no key
@@ -45,9 +44,11 @@ CASES = [
 ]
 
 
-def with_room_elsewhere(pages_for):
-    """Only the target's pool is to run out."""
-    return lambda plan, pool, *sizes: pages_for(plan, pool, *sizes) * (1 if pool.name == "target" else 8)
+def with_room_for_one(pair, **options):
+    """The target's pool holds one request of `max_seq_len`, and the others never run out."""
+    plan = pair.engine(**options).core.plan
+    pages = [1 + plan.pages_for(pool, plan.max_seq_len) * (1 if pool is plan.target else 8) for pool in plan.pools]
+    return pair.engine(**options | {"kv_cache": with_pages(options["kv_cache"], plan, pages)})
 
 
 def exercise(pair, tensor, context, interleave, options):
@@ -56,20 +57,17 @@ def exercise(pair, tensor, context, interleave, options):
     sizes = {"max_batch": 4, "max_seq_len": 112, "max_prefill_tokens": 30, "kv_cache": cache}
     if options.get("speculation") == "tree":
         sizes["tree_size"] = 8
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dflash.engine.sizing.CPU_CACHE_BYTES", 0)  # which leaves room for one request of max_seq_len
-        patch.setattr(CachePlan, "pages_for", with_room_elsewhere(CachePlan.pages_for))
-        engine = pair.engine(tensor_parallel=tensor, context_parallel=context, **sizes | options)
+    engine = with_room_for_one(pair, tensor_parallel=tensor, context_parallel=context, **sizes | options)
     if tensor * context == 2:  # these pad their prefill passes, as GPUs do
-        engine._core.runner.pass_sizes = padded_sizes(30, 4)
-    for cache in engine._core.runner.decoder.caches:
+        engine.core.runner.prefill_sizes = padded_sizes(30, 4)
+    for cache in engine.core.runner.caches.values():
         cache.pool.fill_(torch.nan)
     greedy = engine.generate(PROMPTS, GREEDY)
     mixed = engine.generate(CROWD, MIXED)
     assert_idle(engine)
     assert engine.stats().preemptions
     assert engine.stats().prefix_hit_tokens
-    plan, pool = engine._core.plan, engine._core.runner.decoder.cache.pool
+    plan, pool = engine.core.plan, engine.core.runner.step.kv_cache.pool
     return {
         "traces": traces(greedy + mixed),
         "logprobs": [[own.logprob, *own.top.values()] for own in mixed[0].logprobs],
@@ -117,7 +115,7 @@ def answer(rank, draft, options):
     sizes = {"max_batch": 4, "max_seq_len": 128, "device": "cpu", "speculation": "chain"}
     with Engine(DEFAULT_TARGET, draft=draft, **sizes, **options) as engine:
         weights = sum(weight.nbytes for weight in engine.pair.target.parameters())
-        pool = engine._core.plan.pools[0].page_bytes / engine._core.plan.page_size
+        pool = engine.core.plan.pools[0].page_bytes / engine.core.plan.page_size
         return traces(engine.chat(chats, params)), weights, pool
 
 

@@ -1,16 +1,25 @@
 """What could differ between ranks is decided once, and what does differ is an error on all of them."""
 
+import asyncio
+
 import pytest
-import torch
 import torch.distributed as dist
 
-from dflash import CheckpointError, DFlashError, Engine, OptionError, RankError, SamplingParams
-from dflash.config import EngineOptions
-from dflash.engine import launch, sizing
-from dflash.models.pair import PairSpec
+from dflash import (
+    AsyncEngine,
+    CheckpointError,
+    DFlashError,
+    Engine,
+    KvCacheConfig,
+    OptionError,
+    RankError,
+    SamplingParams,
+)
+from dflash.engine import startup
 from dflash.models.target import Target
 from tests.support.oracles import plain, solo, traces
 from tests.support.ranks import results
+from tests.support.scripted import ScriptedPolicy
 from tests.support.tiny import random_prompts
 
 PROMPTS = random_prompts([9, 4], seed=5)
@@ -27,19 +36,11 @@ def failure(work):
 def unequal_ranks(rank, pair):
     dist.init_process_group("gloo")  # the caller's own
     seen = {}
-    with (
-        pytest.MonkeyPatch.context() as patch
-    ):  # the second rank has less memory, and its clock favours the largest step
-        patch.setattr(sizing, "CPU_CACHE_BYTES", (10**7, 10**5)[rank])
-        patch.setattr(launch.Stopwatch, "seconds", lambda watch: 1.0)
-        engine = pair.engine(context_parallel=2, speculation="auto")
-        budget = engine._core.runner.budget
-        for shape in budget.shapes:
-            for bucket in (1, 2):
-                budget.time(bucket, shape, 1.0 if rank else shape.rows**3)
-        seen["shapes"], seen["likely"] = budget.shapes, budget.likely(2)
-        seen["auto"] = engine.generate(PROMPTS, GREEDY)
-        seen["plan"] = engine._core.plan
+    engine = pair.engine(policy=ScriptedPolicy([-rank]), context_parallel=2, speculation="auto")
+    seen["shapes"], seen["auto"] = engine.core.config.shapes, engine.generate(PROMPTS, GREEDY)
+    with pytest.MonkeyPatch.context() as patch:  # only the second rank has too little memory
+        patch.setattr(startup, "free_bytes", lambda device: (10**9, 10**5)[rank])
+        seen["too large"] = failure(lambda: pair.engine(context_parallel=2, kv_cache=KvCacheConfig(10**6)))
 
     engine = pair.engine(tensor_parallel=2)
     seen["unseeded"] = engine.generate(PROMPTS[:1] * 2, SamplingParams(20, temperature=5.0))
@@ -48,7 +49,7 @@ def unequal_ranks(rank, pair):
 
     with pytest.MonkeyPatch.context() as patch:  # far more than rounding
         argmax = Target.argmax
-        patch.setattr(Target, "argmax", lambda self, hidden: argmax(self, hidden * (1, -1)[rank]))
+        patch.setattr(Target, "argmax", lambda self, hidden, batch_invariant: argmax(self, hidden * (1, -1)[rank]))
         seen["other bits"] = traces(pair.engine(context_parallel=2).generate(PROMPTS, GREEDY))
 
     def disagree(call):
@@ -76,12 +77,10 @@ def test_ranks_that_differ(pair):
     assert first == second
     wanted = solo(pair, PROMPTS, GREEDY)
 
-    spec, options = PairSpec.read(str(pair.target), str(pair.draft)), EngineOptions(context_parallel=2)
-    assert first["plan"] == sizing.plan_for(spec.target, spec.draft, options, torch.float32, 10**5)
+    assert first["too large"][1].endswith("lower max_bytes")
     assert not any(shape.tree for shape in first["shapes"])
-    assert [shape.rows for shape in first["likely"]] == [1]
     assert [out.token_ids for out in first["auto"]] == [plain(pair.target, prompt, 12) for prompt in PROMPTS]
-    assert first["auto"][0].drafted[:3] == [0, 0, 0]
+    assert set(first["auto"][0].drafted) == {0}
     assert first["unseeded"][0].token_ids != first["unseeded"][1].token_ids
     assert "".join(first["streamed"]) == "".join("abcdef"[token] for token in wanted[0][0])
     assert first["other bits"] == first["afterwards"] == wanted
@@ -92,3 +91,30 @@ def test_ranks_that_differ(pair):
     assert "on rank 1" in missing[0][1]
     assert first["shared pair"][0] is first["too many"][0] is OptionError
     assert "needs 4 ranks" in first["too many"][1]
+
+
+def serve_from_the_first_rank(rank, pair):
+    """Only the first rank makes calls, at times of its own: one is cancelled, one has no seed, and one streams."""
+
+    async def main():
+        options = {"draft": pair.draft, "device": "cpu", "speculation": "chain", "tensor_parallel": 2}
+        async with AsyncEngine(pair.target, **options) as engine:
+            if not engine.is_first_rank:
+                with pytest.raises(RankError, match="only the first rank"):
+                    await engine.generate(PROMPTS)
+                return None
+            await asyncio.sleep(0.6)  # idle ranks stay in touch
+            dropped = engine.stream(PROMPTS[0], SamplingParams(200))
+            await anext(dropped)
+            calls = [engine.generate([prompt], GREEDY) for prompt in PROMPTS]
+            *done, _ = await asyncio.gather(*calls, engine.generate(PROMPTS, SamplingParams(9, temperature=2.0)))
+            await dropped.aclose()
+            pieces = [piece async for piece in engine.stream(PROMPTS[1], SamplingParams(150))]
+            return traces([out for (out,) in done] + [pieces[-1].completion]), engine.stats().running
+
+    return asyncio.run(main())
+
+
+def test_an_async_engine_on_two_ranks(pair):
+    wanted = solo(pair, [*PROMPTS, PROMPTS[1]], [GREEDY, GREEDY, SamplingParams(150)])
+    assert results(2, serve_from_the_first_rank, pair) == [(wanted, 0), None]

@@ -12,8 +12,8 @@ from dflash import KvCacheConfig, OptionError, SamplingParams
 from dflash.bench.shapes import shape_spec
 from dflash.config import EngineOptions
 from dflash.eval import settings
+from dflash.models.loading.slices import Shard
 from dflash.models.pair import PairSpec
-from dflash.models.slices import Shard
 from dflash.parallel.environment import timeout_seconds
 from dflash.parallel.group import Group
 from tests.support.ranks import loopback
@@ -32,9 +32,12 @@ def test_one_rank_starts_no_group_even_under_a_launcher(pair, monkeypatch):
     ("options", "message"),
     [
         ({"tensor_parallel": 2}, "runs alone; start it with `torchrun --nproc-per-node 2"),
-        ({"context_parallel": 2, "speculation": "tree"}, "context_parallel cannot verify trees"),
-        ({"context_parallel": 2, "speculation": "auto", "tree_size": 8}, "context_parallel cannot verify trees"),
-        ({"tensor_parallel": 2, "deterministic": True}, "deterministic=True cannot be promised with tensor_parallel"),
+        ({"context_parallel": 2, "speculation": "tree"}, "context_parallel is not supported with trees"),
+        (
+            {"context_parallel": 2, "speculation": "auto", "tree_size": 8},
+            "context_parallel is not supported with trees",
+        ),
+        ({"tensor_parallel": 2, "deterministic": True}, "deterministic=True is not supported with tensor_parallel"),
     ],
 )
 def test_refusals(pair, options, message):
@@ -43,7 +46,7 @@ def test_refusals(pair, options, message):
 
 
 def test_the_gate_asks_for_the_same_bits_on_one_rank_only(pair, monkeypatch):
-    monkeypatch.setattr(settings, "has_same_bits", lambda *_: True)
+    monkeypatch.setattr("dflash.engine.resolve.can_be_batch_invariant", lambda *_: True)
     spec = PairSpec.read(str(pair.target), None)
     options = [settings.deterministic_if_possible(EngineOptions(tensor_parallel=ranks), spec) for ranks in (1, 2)]
     assert [own.deterministic for own in options] == [True, False]
@@ -103,9 +106,9 @@ def test_a_rank_reads_only_what_it_keeps(pairs, monkeypatch):
 def test_the_watchdog_ends_a_process_that_is_stuck_and_no_other():
     program = """
 import time
-from dflash.parallel import loss
-loss._LAST_WORDS_SECONDS = 0
-watch = loss.Watchdog(0.3)
+from dflash.parallel import watchdog
+watchdog._LAST_WORDS_SECONDS = 0
+watch = watchdog.Watchdog(0.3)
 with watch:
     pass
 time.sleep(1.2)

@@ -76,10 +76,10 @@ class Client:
 
 
 class Valve:
-    """Stands in for `engine.step`. While shut, steps do nothing, so requests stay where they are."""
+    """Stands in for the core's `step`. While shut, steps do nothing, so requests stay where they are."""
 
     def __init__(self, engine):
-        self._step, engine.step = engine.step, self
+        self._step, engine.core.step = engine.core.step, self
         self.steps, self.error = float("inf"), None
 
     def __call__(self):
@@ -87,7 +87,7 @@ class Valve:
             raise self.error
         if self.steps <= 0:
             time.sleep(0.005)
-            return []
+            return None
         self.steps -= 1
         return self._step()
 

@@ -7,12 +7,12 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer as Backend
-from tokenizers import models
+from tokenizers import decoders, models
 from transformers import PreTrainedTokenizerFast
 
 from dflash import SamplingParams, TokenLogprobs
 from dflash.models.tokenizer import Tokenizer
-from dflash.serve.logprobs import Spelling, TextLogprobs
+from dflash.serve.logprobs import TextLogprobs
 from tests.serve.servers import CHAT, TEXT, events, on_thread, user
 
 SHORT = SamplingParams(max_tokens=12)
@@ -137,7 +137,7 @@ def test_logprobs_in_both_shapes(server, engine):
 
 
 def test_offsets_count_characters_across_pieces(engine):
-    shape, ids = TextLogprobs(Spelling(engine.pair.tokenizer)), [*"aé".encode(), 256, 0xE2, *"b€c".encode()]
+    shape, ids = TextLogprobs(engine.pair.tokenizer.token_bytes), [*"aé".encode(), 256, 0xE2, *"b€c".encode()]
     parts = [shape(part, [TokenLogprobs(float("-inf"), {})] * len(part)) for part in (ids[:2], ids[2:])]
     assert engine.pair.tokenizer.decode(ids) == "aé\ufffdb€c"
     assert parts[0]["text_offset"] + parts[1]["text_offset"] == [0, 1, 1, 2, 2, 3, 4, 4, 4, 5]
@@ -146,8 +146,10 @@ def test_offsets_count_characters_across_pieces(engine):
 
 def test_the_bytes_of_other_tokenizers():
     backend = PreTrainedTokenizerFast(tokenizer_object=Backend(models.BPE({"\u2581é": 0, "<0xE2>": 1}, [])))
-    assert list(map(Spelling(Tokenizer(backend)).of, range(3))) == [" é".encode(), b"\xe2", b"token_id:2"]
-    assert Spelling(Tokenizer()).text(5) == "token_id:5"
+    steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)
+    backend.backend_tokenizer.decoder = decoders.Sequence(list(steps))
+    assert list(map(Tokenizer(backend).token_bytes.shown, range(3))) == [" é".encode(), b"\xe2", b"token_id:2"]
+    assert Tokenizer().token_bytes.shown(5) == b"token_id:5"
 
 
 def test_fields_that_ask_for_nothing(server):

@@ -6,8 +6,10 @@ import threading
 from contextlib import closing
 
 import pytest
+import torch
 
 from dflash import SamplingParams
+from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
 from tests.serve.servers import CHAT, PATIENCE, TEXT, Valve, events, on_thread, user, wait_until
 from tests.support.oracles import assert_idle
@@ -80,7 +82,6 @@ def test_a_prompt_that_takes_long_to_tokenise_stalls_nobody(engine, monkeypatch)
     encode, entered, release = Tokenizer.encode, threading.Event(), threading.Event()
 
     def slowly(self, text):
-        assert self.backend is not engine.pair.tokenizer.backend
         if text == "fff":
             entered.set()
             release.wait(PATIENCE)
@@ -106,6 +107,23 @@ def test_when_the_engine_dies_everyone_is_told(engine, valve, caplog):
         assert all("engine has died (RuntimeError)" in answer["error"]["message"] for _, answer in told)
     assert server.lived.result() is False
     assert "the device fell off" in caplog.text
+
+
+@pytest.mark.parametrize(("error", "code"), [(torch.OutOfMemoryError, "out_of_memory"), (KeyError, "internal")])
+def test_a_step_that_raises_fails_its_own_batch_only(engine, monkeypatch, error, code):
+    forward = Target.forward
+
+    def failing(self, tokens, *rest):
+        if tokens[:3].tolist() == [5, 5, 5]:
+            raise error("a secret")
+        return forward(self, tokens, *rest)
+
+    monkeypatch.setattr(Target, "forward", failing)
+    with on_thread(engine) as server:
+        status, answer = server.ask(TEXT, BRIEF | {"prompt": "fff"})
+        assert (status, answer["error"]["code"], "secret" in str(answer)) == (500, code, False)
+        assert server.ask(TEXT, BRIEF | {"max_tokens": 1})[0] == server.ask("/health")[0] == 200
+    assert server.lived.result() is True
 
 
 def test_logits_that_are_not_finite_fail_that_request_only(engine):

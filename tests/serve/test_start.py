@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from dflash import CheckpointError
-from dflash.models.source import Source
+from dflash import CheckpointError, Engine
+from dflash.models.loading.source import Source
+from dflash.request import SamplingNeeds
 from dflash.serve.defaults import sampling_defaults
+from dflash.serve.server import Server
 
 ROOT = Path(__file__).parents[2]
 
@@ -42,6 +44,15 @@ def test_a_port_in_use_shows_before_the_model_loads(cli, tmp_path):
         port = taken.getsockname()[1]
         code, _, err = cli("serve", "--model", tmp_path / "absent", "--port", port)
     assert (code, err) == (2, f"error: cannot listen on 127.0.0.1, port {port}: Address already in use\n")
+
+
+def test_the_server_warms_the_graphs_that_its_defaults_need(cli, pair, monkeypatch):
+    warmed = []
+    monkeypatch.setattr(Engine, "warm_up", lambda self, params: warmed.append(SamplingNeeds.of(params)))
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(Server, "run", lambda self: True)
+    assert cli("serve", *pair.flags, "--port", 0, "--presence-penalty", 1.5)[0] == 0
+    assert warmed == [SamplingNeeds(sampled=True, penalties=True), SamplingNeeds(penalties=True)]
 
 
 def test_without_the_extra(cli, monkeypatch):

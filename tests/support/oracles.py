@@ -49,7 +49,15 @@ def drain(engine):
     raise AssertionError("the engine hangs")
 
 
+def preempt(engine):
+    """As when a pool runs out, with a step in flight."""
+    if engine.stats().running:
+        engine.core.scheduler.preempt()
+    return engine.step()
+
+
 def assert_idle(engine):
+    engine.check_invariants()
     stats = engine.stats()
     assert (stats.free_slots, stats.running, stats.waiting) == (engine.options.max_batch, 0, 0)
     assert [pool.free_bytes for pool in stats.pools] == [pool.bytes for pool in stats.pools]

@@ -1,43 +1,64 @@
-"""Stand-ins that force what a step accepts, or what the target says."""
+"""Stand-ins that force what a step drafts, which shape it takes, or what the target says."""
 
 from itertools import cycle
 
 import torch
 
-from dflash.engine.budget import Budget
-from dflash.engine.speculator import Speculator
-from dflash.sampling.sampler import Sampler
+from dflash.sampling.sampler import Choices, Sampler
 from dflash.sampling.tree import Tree
+from dflash.speculation.proposer import NullProposer, Proposal
 
 
-def script_drafter(monkeypatch, text, accepted):
+class ScriptedProposer(NullProposer):
     """Drafts from `text`, the prompt and its true continuation; step `i` has `accepted[i % len]` right drafts."""
-    steps = iter(range(10**9))
 
-    def propose(self, slots, anchors, shape, max_keys):
-        right, size = accepted[next(steps) % len(accepted)], self.target.spec.vocab_size
-        places = self.context.ctx_len[slots][:, None] + torch.arange(shape.rows)
-        truth = torch.tensor(text)[places.clamp(max=len(text) - 1)]
-        drafts = truth.where(torch.arange(shape.rows) != right + 1, (truth + 1) % size)
-        return Tree.chain(torch.cat((anchors[:, None], drafts[:, 1:]), 1)), torch.zeros_like(anchors)
+    max_depth = 3
+    max_children = 1
 
-    monkeypatch.setattr(Speculator, "propose", propose)
+    def __init__(self, text, accepted):
+        self._text, self._accepted = torch.tensor(text), cycle(accepted)
+
+    def needs_history(self, shapes):
+        return True
+
+    def build(self, resources):
+        self._lengths, self._vocabulary = resources.history.lengths, resources.pair.target.spec.vocab_size
+        return self
+
+    def propose(self, batch, anchors, shape):
+        places = self._lengths[batch.slots][:, None] + torch.arange(shape.rows)
+        truth = self._text[places.clamp(max=len(self._text) - 1)]
+        drafts = truth.where(torch.arange(shape.rows) != next(self._accepted) + 1, (truth + 1) % self._vocabulary)
+        return Proposal(Tree.chain(torch.cat((anchors[:, None], drafts[:, 1:]), 1)), torch.zeros_like(anchors))
+
+
+class ScriptedPolicy:
+    """Step `i` takes the shape number `sizes[i % len]`; by default each in turn. An instance is its own factory."""
+
+    def __init__(self, sizes=None):
+        self._sizes = sizes
+
+    def __call__(self, shapes):
+        self.shapes, self._steps = shapes, cycle(self._sizes or range(len(shapes)))
+        return self
+
+    def choose(self, bucket):
+        return self.shapes[next(self._steps)]
+
+    def likely(self, bucket):
+        return list(self.shapes)
+
+    def record_time(self, bucket, shape, seconds):
+        pass
+
+    def record_acceptance(self, shape, counts, paths):
+        pass
 
 
 def script_target(monkeypatch, text):
     """The target continues with `text`, which starts with the prompt."""
 
-    def choose(self, head, hidden, slots, positions, needs, tree=None):
-        return torch.tensor(text)[(positions + 1).clamp(max=len(text) - 1)], None
+    def choose(self, head, hidden, slots, positions, *_):
+        return Choices(torch.tensor(text)[(positions + 1).clamp(max=len(text) - 1)])
 
     monkeypatch.setattr(Sampler, "choose", choose)
-
-
-def script_shapes(monkeypatch, rungs):
-    """Under `speculation="auto"`, step `i` takes the shape `rungs[i % len]`."""
-    steps = cycle(rungs)
-    monkeypatch.setattr(Budget, "choose", lambda self, bucket: self.shapes[next(steps)])
-
-
-def decoder_of(engine):
-    return engine._core.runner.decoder

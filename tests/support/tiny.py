@@ -1,7 +1,7 @@
 """Tiny checkpoints on disk, in the published layouts. `transformers` builds the targets."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from dflash import Engine
+from dflash.config import EngineOptions
 
 BYTE_VOCABULARY = 259  # 256 bytes, then <|im_start|>, <|im_end|> and <|mask|>
 END_OF_TURN = 257
@@ -26,9 +27,12 @@ class TinyPair:
     target: Path
     draft: Path
 
-    def engine(self, **options):
+    def engine(self, proposer=None, policy=None, **options):
         """On the CPU in float32 with a chain, unless told otherwise."""
         defaults = {"draft": self.draft, "device": "cpu", "dtype": "float32", "speculation": "chain"}
+        if proposer or policy:
+            given = EngineOptions(self.target, **defaults | options)
+            return Engine.from_options(given, proposer=proposer, policy=policy)
         return Engine(self.target, **defaults | options)
 
     @property
@@ -165,6 +169,12 @@ def edit_config(folder, file="config.json", **keys):
     path = Path(folder) / file
     content = json.loads(path.read_text()) | keys
     path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def with_pages(cache, plan, pages):
+    """Returns the `KvCacheConfig` under which the pools of `plan` get exactly these pages."""
+    sizes = [count * pool.page_bytes + 8 for count, pool in zip(pages, plan.pools, strict=True)]
+    return replace(cache, max_bytes=sum(sizes), pool_ratio=[size / sum(sizes) for size in sizes])
 
 
 def random_prompts(lengths, vocabulary=6, seed=0):

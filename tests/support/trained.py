@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from dflash.models.checkpoint import random_weights, stored_tensors
-from dflash.models.drafter import Drafter
+from dflash.models.drafters.dflash import Drafter
+from dflash.models.loading.checkpoint import random_weights, stored_tensors
 from dflash.models.pair import PairSpec
 from dflash.models.views import run_drafter, run_target
 from dflash.train import train

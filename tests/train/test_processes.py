@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, OptionError
-from dflash.models import export
+from dflash.models.drafters import export
 from dflash.train import DivergedError, train, writer
 from dflash.train.checkpoint import read_record
 from dflash.train.learner import Learner

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, Engine, OptionError, PromptError, SamplingParams
-from dflash.engine.step import Speculator
 from dflash.models.pair import PairSpec
+from dflash.speculation.dflash import DFlashProposer
 from dflash.train import run, train
 from dflash.train.batches import Example, Pack
 from dflash.train.dataset import Dataset
@@ -68,8 +68,8 @@ def test_the_reported_acceptance_is_the_engines_on_prompts_that_training_never_s
 
 def test_training_and_serving_give_the_same_draft_logits(trained, monkeypatch):
     pair, _, _ = trained
-    served, real = [], Speculator.hidden
-    monkeypatch.setattr(Speculator, "hidden", lambda *arguments: served.append(real(*arguments)) or served[-1])
+    served, real = [], DFlashProposer.run_drafter
+    monkeypatch.setattr(DFlashProposer, "run_drafter", lambda *arguments: served.append(real(*arguments)) or served[-1])
     (done,) = pair.engine(max_batch=1).generate(tiny.random_prompts([9]), PARAMS)
 
     spec, cpu = PairSpec.read(str(pair.target), str(pair.draft)), torch.device("cpu")

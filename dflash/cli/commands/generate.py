@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
-from dflash.errors import CheckpointError, OptionError, PromptError
+from dflash.errors import OptionError, PromptError
 from dflash.request import Completion
 
 _FLAGS = (
@@ -30,10 +30,11 @@ def generate(given: Given) -> None:
     template = {"enable_thinking": given["thinking"]} if "thinking" in given else {}
 
     from dflash.engine.engine import Engine
+    from dflash.engine.outputs import require_no_error
 
     with Engine.from_options(options) as engine:
         pieces = engine.stream(text if given.get("raw") else chat, params, **template)
-        engine.warm_up(sampled=params.temperature > 0)
+        engine.warm_up(params=params)
         first = None
         for piece in pieces:
             first = first or time.perf_counter()
@@ -41,8 +42,7 @@ def generate(given: Given) -> None:
             sys.stdout.flush()
             if piece.completion is not None:
                 print()
-                if piece.completion.finish_reason == "error":
-                    raise CheckpointError("the target's logits are not finite: its weights are damaged or overflow")
+                require_no_error(piece.completion)
                 print(f"\n{_figures(piece.completion, time.perf_counter() - first)}")
                 _print_logprobs(piece.completion, engine.pair.tokenizer.decode)
 
@@ -56,7 +56,7 @@ def _print_logprobs(completion: Completion, decode: Callable[[list[int]], str]) 
 def _figures(completion: Completion, seconds: float) -> str:
     """The speed is that of decoding: the first token, which prefill makes, starts the clock."""
     count = len(completion.token_ids)
-    parts = [f"{count} token{'s' * (count != 1)} ({completion.finish_reason})"]
+    parts = [f"{count} token{'' if count == 1 else 's'} ({completion.finish_reason})"]
     if completion.acceptance_length is not None:
         parts.append(f"acceptance length {completion.acceptance_length:.2f}")
         parts.append(f"{sum(completion.emitted) / seconds:.1f} tokens/s")

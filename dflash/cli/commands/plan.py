@@ -16,36 +16,52 @@ def plan(given: Given) -> int:
         gpu_bytes = int(checks.number("gpu_memory", given["gpu_memory"], 1e-6, 1e9) * _GIB)
 
     from dflash.engine.footprint import footprint
+    from dflash.runner.memory import DoesNotFitError
 
     size = footprint(options, gpu_bytes)
-    cache = size.cache
-    lines = [("target weights", size.target_bytes, ""), ("drafter weights", size.drafter_bytes, "")]
+    title = f"{options.model} in {str(size.config.dtype).removeprefix('torch.')}"
+    if options.ranks > 1:
+        title += f", on each of {options.ranks} ranks"
+    rows = [("target weights", size.target_bytes, ""), ("drafter weights", size.drafter_bytes, "")]
+    try:
+        memory = size.plan()
+    except DoesNotFitError as error:
+        _print_table(title, rows, size.device_bytes)
+        print(f"\n{_sentence(str(error))}\nThis does not fit the device.")
+        return 1
+
+    cache = memory.cache
     for pool in cache.pools:
         held = f"{pool.pages - 1:,} states of {_size(pool.page_bytes)}"
-        if pool.shape:
+        if pool.group.is_paged:
             held = f"{(pool.pages - 1) * cache.page_size:,} tokens of {_size(pool.page_bytes // cache.page_size)}"
-        lines.append((f"{pool.name} pool", pool.bytes, f"{pool.bytes / cache.bytes:6.1%}  {held}"))
-    lines += [("recurrent journal", size.journal_bytes, "")]
-    lines += [("total", size.total_bytes, f"of {_size(size.device_bytes)}")]
-
-    each = f", on each of {options.ranks} ranks" * (options.ranks > 1)
-    print(f"{options.model} in {str(size.dtype).removeprefix('torch.')}{each}; max_seq_len {cache.max_seq_len:,}\n")
-    for name, count, note in lines:
-        if count:
-            print(f"{name:<18}{_size(count):>12}  {note}".rstrip())
-    if size.total_bytes > size.device_bytes:
-        print("\nThis does not fit the device.")
-        return 1
-    print(f"\nRequests that fit at once (max_batch is {options.max_batch}):")
+        rows.append((f"{pool.name} pool", pool.bytes, f"{pool.bytes / cache.bytes:6.1%}  {held}"))
+    rows.append(("recurrent journal", memory.journal_bytes, ""))
+    rows.append(("reserve", memory.reserve_bytes, "for activations, logits and CUDA graphs"))
+    _print_table(f"{title}; max_seq_len {cache.max_seq_len:,}", rows, size.device_bytes)
+    if memory.notice:
+        print(f"\n{_sentence(memory.notice)}")
+    print(f"\nRequests that fit at once (max_batch is {memory.config.options.max_batch}):")
     lengths = {options.kv_cache.avg_seq_len} if options.kv_cache.avg_seq_len else {1024, 8192}
     for length in sorted({min(length, cache.max_seq_len) for length in lengths} | {cache.max_seq_len}):
         print(f"{cache.requests_that_fit(length):>8,} of {length:,} tokens")
     return 0
 
 
+def _print_table(title: str, rows: list[tuple[str, int, str]], device_bytes: int) -> None:
+    print(f"{title}\n")
+    for name, count, note in (*rows, ("total", sum(count for _, count, _ in rows), f"of {_size(device_bytes)}")):
+        if count:
+            print(f"{name:<18}{_size(count):>12}  {note}".rstrip())
+
+
+def _sentence(text: str) -> str:
+    return f"{text[0].upper()}{text[1:]}."
+
+
 def _size(count: int) -> str:
     power = min(3, max(0, count.bit_length() - 1) // 10)
-    return f"{count / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return f"{count / 1024**power:,.{2 if power else 0}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
 COMMAND = Command(plan, (_GPU, *ENGINE_FLAGS), on_ranks=False, passed_over=SAMPLING_FLAGS)

@@ -7,7 +7,7 @@ from dflash.eval.doctor.findings import Finding
 from dflash.eval.run import RequestResult
 from dflash.eval.settings import drafter_name
 from dflash.eval.text import listed, printable
-from dflash.models.source import Source
+from dflash.models.loading.source import Source
 
 FLOOR = 1.15  # a drafter that guesses nothing but common tokens stays under this acceptance length
 LIFTED = 1.3  # and the chance of a short experiment does not lift it to this one

@@ -17,7 +17,7 @@ from torch import Tensor
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.views import run_drafter, run_target
-from dflash.ops.linear import total
+from dflash.ops.linear import sum_partials
 from dflash.sampling.sampler import HEAD_ROWS
 
 Taps = tuple[int, ...]
@@ -120,7 +120,7 @@ class Replay:
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)
         if selector := drafter.candidate_selector:
             # It chooses among the best few, and rounding can move a token across that edge too.
-            query = selector.predecessor_codebook[before].float() * total(selector.hidden_projection(hidden))
+            query = selector.predecessor_codebook[before].float() * sum_partials(selector.hidden_projection(hidden))
             scores = logits + query @ selector.successor_codebook[ids].float().T
             best = F.pad(logits, (0, 1), value=-torch.inf).topk(drafter.spec.branches + 1).values
             last_in, first_out = best[:, -2:-1], best[:, -1:]

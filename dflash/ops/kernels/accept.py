@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dflash.ops.accept import Accepted
-from dflash.ops.kernels.launch import chained, follow, padded
+from dflash.ops.kernels.launch import next_power_of_2, pdl_options, pdl_wait
 
 
 @triton.jit
@@ -11,7 +11,7 @@ def _accept(
     tokens, parents, choices, counts, path, emitted, anchors, parent_stride,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(PDL)
+    pdl_wait(PDL)
     request = tl.program_id(0)
     row = tl.arange(0, BLOCK)
     inside = row < ROWS
@@ -39,6 +39,6 @@ def accept(tokens: Tensor, parents: Tensor, choices: Tensor) -> Accepted:
     out = Accepted(new(requests), new(requests, rows), new(requests, rows), new(requests))
     _accept[(requests,)](
         tokens.contiguous(), parents, choices.contiguous(), *out, parents.stride(0),
-        ROWS=rows, BLOCK=max(2, padded(rows)), num_warps=1, **chained(tokens.device),
+        ROWS=rows, BLOCK=max(2, next_power_of_2(rows)), num_warps=1, **pdl_options(tokens.device),
     )  # fmt: skip
     return out

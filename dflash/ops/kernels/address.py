@@ -3,7 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dflash.ops.address import Rows
-from dflash.ops.kernels.launch import blocks, chained, follow, padded
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
 
 TILE = 1024
 
@@ -15,7 +15,7 @@ def _map_addresses(
     TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One program for each request, and one more for the padding after the last."""
-    follow(PDL)
+    pdl_wait(PDL)
     request = tl.program_id(0)
     real = request < requests
     start = tl.load(starts + request).to(tl.int32)
@@ -40,7 +40,7 @@ def map_addresses(addresses: Tensor, positions: Tensor, rows: Rows) -> None:
         addresses, positions, rows.slots, rows.starts, rows.lengths, rows.table,
         requests, len(addresses), rows.table.stride(0),
         PAGE=layout.kernel_page_size, WORLD=layout.world, RANK=layout.rank, INTERLEAVE=layout.interleave,
-        MAPPED=layout.mapped, TILE=TILE, **chained(addresses.device),
+        MAPPED=layout.mapped, TILE=TILE, **pdl_options(addresses.device),
     )  # fmt: skip
 
 
@@ -50,7 +50,7 @@ def _move_rows(
     ROWS: tl.constexpr, DEPTH: tl.constexpr, WIDTH: tl.constexpr, BD: tl.constexpr, BW: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(PDL)
+    pdl_wait(PDL)
     request = tl.program_id(0)
     plane = pool + tl.program_id(1).to(tl.int64) * plane_stride
     column = tl.program_id(2) * BW + tl.arange(0, BW)[None, :]
@@ -66,7 +66,8 @@ def _move_rows(
 
 def move_rows(pool: Tensor, addresses: Tensor, path: Tensor) -> None:
     width, (requests, depth) = pool.stride(2), path.shape
-    _move_rows[requests, 2 * len(pool), blocks(width, 256)](
+    _move_rows[requests, 2 * len(pool), cdiv(width, 256)](
         pool, addresses, path, pool.stride(1), path.stride(0),
-        ROWS=addresses.shape[1], DEPTH=depth, WIDTH=width, BD=padded(depth), BW=256, **chained(pool.device),
+        ROWS=addresses.shape[1], DEPTH=depth, WIDTH=width, BD=next_power_of_2(depth), BW=256,
+        **pdl_options(pool.device),
     )  # fmt: skip

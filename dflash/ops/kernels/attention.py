@@ -1,7 +1,7 @@
 """Paged attention. A tile holds a few rows times the query heads of one K/V head.
 
-When there are too few tiles to fill the chip, the keys are dealt out to several programs, tile by tile,
-and a second kernel merges their results.
+When there are too few tiles to fill the GPU, the keys are split over several programs, tile by tile (split-KV, as in
+FlashDecoding), and a second kernel merges their results.
 """
 
 import math
@@ -13,11 +13,10 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.attention import Mask
-from dflash.ops.dispatch import SAME_BITS
-from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, sm_count
 
 MAX_SPLITS = 16
-FIXED_SPLITS = 8  # for the same bits in any batch
+FIXED_SPLITS = 8  # a batch-invariant pass cannot let the batch choose the number of splits
 
 
 @triton.jit
@@ -39,7 +38,7 @@ def _attend(
     WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`tiles_each` is 0 where the requests' rows differ in number."""
-    follow(PDL)
+    pdl_wait(PDL)
     number = tl.num_programs(0) - 1 - tl.program_id(0)  # a request's tiles with most keys start first
     if tiles_each > 0:
         request, tile = number // tiles_each, number % tiles_each
@@ -115,7 +114,7 @@ def _attend(
 @triton.jit
 def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr):
     """One program for each head of each row. A split that saw no key wrote nothing but an `lse` of -inf."""
-    follow(PDL)
+    pdl_wait(PDL)
     head = tl.program_id(0).to(tl.int64)
     place = head * SPLITS + tl.arange(0, SPLITS)
     d = tl.arange(0, BD)
@@ -133,19 +132,19 @@ def _key_tiles(wide: bool) -> dict[str, int]:
 def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
     """The result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
     (count, heads, dim), kv_heads, requests, layout = q.shape, cache.shape[2], len(rows.slots), rows.layout
-    lanes, wide = rows.most * heads // kv_heads, q.element_size() * dim > 256
-    tile = 16 if rows.uniform and lanes <= 16 and not SAME_BITS.get() else 32 if wide else 64
-    tiles_each = blocks(lanes, tile) if rows.uniform else 0
-    tiles = requests * tiles_each or blocks(count * heads // kv_heads, tile)
+    lanes, wide = rows.max_rows * heads // kv_heads, q.element_size() * dim > 256
+    tile = 16 if rows.uniform and lanes <= 16 and not rows.batch_invariant else 32 if wide else 64
+    tiles_each = cdiv(lanes, tile) if rows.uniform else 0
+    tiles = requests * tiles_each or cdiv(count * heads // kv_heads, tile)
     spare = 0 if rows.uniform else requests - 1  # a request may end inside a tile
-    room = 2 * processors(q.device) // (tiles * kv_heads)
-    splits = min(MAX_SPLITS, padded(room + 1) // 2) if room else 1
-    splits = FIXED_SPLITS if SAME_BITS.get() else splits
+    room = 2 * sm_count(q.device) // (tiles * kv_heads)
+    splits = min(MAX_SPLITS, next_power_of_2(room + 1) // 2) if room else 1
+    splits = FIXED_SPLITS if rows.batch_invariant else splits
 
     lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 or in_parts else None
     dtype = torch.float32 if in_parts else q.dtype
     parts = q.new_empty(count, heads * dim) if lse is None else q.new_empty(count, heads, splits, dim, dtype=dtype)
-    shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim)), **chained(q.device)}
+    shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, next_power_of_2(dim)), **pdl_options(q.device)}
     shared |= {"WORLD": layout.world, "RANK": layout.rank, "INTERLEAVE": layout.interleave}
     _attend[tiles + spare, kv_heads, splits](
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
@@ -162,6 +161,6 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
         return parts
     count, heads, splits, dim = parts.shape
     out = q.new_empty(count, heads * dim)
-    sizes = {"DIM": dim, "SPLITS": splits, "BD": max(16, padded(dim))}
-    _merge[(count * heads,)](parts, lse, out, num_warps=1, **sizes, **chained(q.device))
+    sizes = {"DIM": dim, "SPLITS": splits, "BD": max(16, next_power_of_2(dim))}
+    _merge[(count * heads,)](parts, lse, out, num_warps=1, **sizes, **pdl_options(q.device))
     return out

@@ -7,8 +7,8 @@ from torch import Tensor
 from dflash.ops.address import Rows
 from dflash.ops.delta import DeltaWeights, Journal, States
 from dflash.ops.kernels.delta_tile import TILE, advanced, conv_inputs, convolve, delta_rule
-from dflash.ops.kernels.launch import blocks, chained, follow, padded
-from dflash.ops.kernels.norm import load_total
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
+from dflash.ops.kernels.norm import load_partials
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def _mix(
     dv = tl.arange(0, BV)[None, :]
     speed, bias = -tl.exp(tl.load(a_log + head).to(tl.float32)), tl.load(dt_bias + head).to(tl.float32)
     scale = tl.load(norm + dv, dv < DV, other=0.0).to(tl.float32)
-    follow(PDL)
+    pdl_wait(PDL)
 
     start, count = request * most, most
     if starts is not None:
@@ -111,9 +111,9 @@ def _mix(
                 DV, BV, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
             )  # fmt: skip
             gates = projected + t.to(tl.int64) * WIDTH + CHANNELS
-            z = load_total(gates[:, None] + head * DV + dv, split_stride, (row < stop) & (dv < DV), SPLITS)
-            beta = tl.sigmoid(load_total(gates + HEADS * DV + head, split_stride, t < stop, SPLITS))
-            a = load_total(gates + HEADS * DV + HEADS + head, split_stride, t < stop, SPLITS) + bias
+            z = load_partials(gates[:, None] + head * DV + dv, split_stride, (row < stop) & (dv < DV), SPLITS)
+            beta = tl.sigmoid(load_partials(gates + HEADS * DV + head, split_stride, t < stop, SPLITS))
+            a = load_partials(gates + HEADS * DV + HEADS + head, split_stride, t < stop, SPLITS) + bias
             g = tl.where(t < stop, speed * tl.where(a > 20, a, tl.log(1 + tl.exp(a))), 0.0)
 
             # Zero times NaN is NaN, so a triangular product would carry a bad row to the rows before it.
@@ -159,7 +159,7 @@ def _commit(
 ):  # fmt: skip
     HEAD: tl.constexpr = 2 * DK + DV
     head, heads, request = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)  # heads of all layers
-    follow(PDL)
+    pdl_wait(PDL)
     count = tl.load(counts + request).to(tl.int32)
     if count <= 0:
         return
@@ -190,7 +190,7 @@ def _commit(
 
 @triton.jit(do_not_specialize_on_alignment=["places", "sources"])
 def _copy_states(pool, places, sources, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    follow(PDL)
+    pdl_wait(PDL)
     place, source = tl.load(places + tl.program_id(1)), tl.load(sources + tl.program_id(1))
     if place != source:
         n = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -199,10 +199,10 @@ def _copy_states(pool, places, sources, SIZE: tl.constexpr, BLOCK: tl.constexpr,
 
 
 def _sizes(key_dim: int, value_dim: int, conv_size: int) -> dict[str, int]:
-    wide, tall = max(16, padded(key_dim)), max(16, padded(value_dim))
+    wide, tall = max(16, next_power_of_2(key_dim)), max(16, next_power_of_2(value_dim))
     return {
         "DK": key_dim, "DV": value_dim, "CONV": conv_size,
-        "BK": wide, "BV": tall, "BT": padded(conv_size - 1), "BH": padded(2 * key_dim + value_dim),
+        "BK": wide, "BV": tall, "BT": next_power_of_2(conv_size - 1), "BH": next_power_of_2(2 * key_dim + value_dim),
         "num_warps": 8 if tall >= 128 else 4, "num_stages": 1,
     }  # fmt: skip
 
@@ -234,7 +234,7 @@ def _launch(
         journal.decays.shape[3] if journal else 0, weights.eps,
         KEY_HEADS=shape.key_heads, HEADS=shape.value_heads, MARKS=states.mark_states.shape[1] if states else 1,
         SPLITS=splits, ONE_TILE=journal is not None and most <= TILE.value,
-        **_sizes(shape.key_dim, shape.value_dim, shape.conv_size), **chained(out.device),
+        **_sizes(shape.key_dim, shape.value_dim, shape.conv_size), **pdl_options(out.device),
     )  # fmt: skip
     return out
 
@@ -242,11 +242,11 @@ def _launch(
 def verify_blocks(
     projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows, journal: Journal
 ) -> Tensor:
-    return _launch(projected, weights, layer, states, rows, journal, len(rows.slots), rows.most)
+    return _launch(projected, weights, layer, states, rows, journal, len(rows.slots), rows.max_rows)
 
 
 def scan_chunks(projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows) -> Tensor:
-    return _launch(projected, weights, layer, states, rows, None, len(rows.slots), rows.most)
+    return _launch(projected, weights, layer, states, rows, None, len(rows.slots), rows.max_rows)
 
 
 def scan_sequences(projected: Tensor, weights: DeltaWeights, sequences: int) -> Tensor:
@@ -258,12 +258,12 @@ def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) 
     _commit[layers * heads, len(counts)](
         counts.contiguous(), states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
         rows.slots.contiguous(), rows.lengths, *journal, journal.decays.shape[3], MARKS=states.mark_states.shape[1],
-        **_sizes(key_dim, value_dim, states.tails.shape[3] + 1), **chained(counts.device),
+        **_sizes(key_dim, value_dim, states.tails.shape[3] + 1), **pdl_options(counts.device),
     )  # fmt: skip
 
 
 def copy_states(pool: Tensor, places: Tensor, sources: Tensor) -> None:
     size = pool.stride(0)
-    _copy_states[blocks(size, 4096), len(places)](
-        pool, places.contiguous(), sources.contiguous(), SIZE=size, BLOCK=4096, **chained(pool.device)
+    _copy_states[cdiv(size, 4096), len(places)](
+        pool, places.contiguous(), sources.contiguous(), SIZE=size, BLOCK=4096, **pdl_options(pool.device)
     )

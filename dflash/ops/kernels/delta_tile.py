@@ -7,7 +7,7 @@ that side must be wide: so values, updates and outputs have a row's channels dow
 import triton
 import triton.language as tl
 
-from dflash.ops.kernels.norm import load_total
+from dflash.ops.kernels.norm import load_partials
 
 TILE = tl.constexpr(16)
 
@@ -20,7 +20,7 @@ def _dot(a, b):
 @triton.jit
 def conv_inputs(column, tail, row, inside, split_stride, WIDTH, HEAD, CONV, SPLITS):
     """The convolution's inputs at a request's rows `row`, rounded as a tail holds them. Rows below 0 are its tail."""
-    x = load_total(column + row.to(tl.int64) * WIDTH, split_stride, inside & (row >= 0), SPLITS)
+    x = load_partials(column + row.to(tl.int64) * WIDTH, split_stride, inside & (row >= 0), SPLITS)
     old = tl.load(tail + (row + CONV - 1) * HEAD, inside & (row < 0), other=0.0)
     return tl.where(row >= 0, x.to(old.dtype), old)
 

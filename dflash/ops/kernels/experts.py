@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from dflash.ops.experts import ExpertWeights, Routing
-from dflash.ops.kernels.launch import blocks, chained, follow, padded
-from dflash.ops.kernels.norm import load_total
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
+from dflash.ops.kernels.norm import load_partials
 from dflash.ops.kernels.sample import LOWEST
 
 
@@ -24,9 +24,9 @@ def _route(
     row = tl.program_id(0)
     e, choice = tl.arange(0, BE), tl.arange(0, BT)
     at, split_stride = scores + row * (EXPERTS + SHARED), rows * (EXPERTS + SHARED)
-    follow(PDL)
-    x = tl.where(e < EXPERTS, load_total(at + e, split_stride, e < EXPERTS, SPLITS), float("-inf"))
-    gate = load_total(at + EXPERTS + 0 * choice, split_stride, choice < TOP + SHARED, SPLITS) if SHARED else 0.0
+    pdl_wait(PDL)
+    x = tl.where(e < EXPERTS, load_partials(at + e, split_stride, e < EXPERTS, SPLITS), float("-inf"))
+    gate = load_partials(at + EXPERTS + 0 * choice, split_stride, choice < TOP + SHARED, SPLITS) if SHARED else 0.0
     top = tl.max(x)
     # NaN is replaced before the exponential: after it, the GPU's compiler lets it pass a comparison with zero.
     left = tl.where(e < EXPERTS, tl.where(x > LOWEST, x, LOWEST), float("-inf"))
@@ -48,7 +48,7 @@ def _route(
 @triton.jit(do_not_specialize=["rows", "pairs"])
 def _list_pairs(experts, lists, lengths, rows, pairs, BLOCK: tl.constexpr, PDL: tl.constexpr):
     expert = tl.program_id(0)
-    follow(PDL)
+    pdl_wait(PDL)
     length = 0
     for first in range(0, pairs, BLOCK):
         pair = first + tl.arange(0, BLOCK)
@@ -64,9 +64,9 @@ def _grouped(
     EXPERTS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SHARED_N: tl.constexpr, SHARED_K: tl.constexpr,
     GATED: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`BN` outputs for one tile. The gated product reads rows, and the other reads pairs. Both write pairs."""
+    """`BN` outputs for one tile. The gated GEMM reads rows, and the other reads pairs. Both write pairs."""
     tile, e = tl.program_id(0), tl.arange(0, BE)
-    follow(PDL)
+    pdl_wait(PDL)
     length = tl.load(lengths + e, e < (EXPERTS if shared is None else EXPERTS + 1), other=0)
     tiles = tl.cdiv(length, BM)
     passed = tl.cumsum(tiles, 0) <= tile
@@ -106,7 +106,7 @@ def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
     _route[(rows,)](
         scores.contiguous(), *routing, rows,
         EXPERTS=experts, SHARED=columns - experts, TOP=top, NORMALISE=normalise, SPLITS=splits,
-        BE=padded(experts), BT=padded(choices), num_warps=1, **chained(scores.device),
+        BE=next_power_of_2(experts), BT=next_power_of_2(choices), num_warps=1, **pdl_options(scores.device),
     )  # fmt: skip
     return routing
 
@@ -125,7 +125,7 @@ def _tiling(x: Tensor, pairs_each: float, gated: bool) -> dict[str, int]:
 def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
     (choices, rows), (experts, hidden, width) = routing.experts.shape, weights.down.shape
     shared_width = 0 if weights.shared_down is None else weights.shared_down.shape[1]
-    pairs, groups, launch = choices * rows, experts + (shared_width > 0), chained(x.device)
+    pairs, groups, launch = choices * rows, experts + (shared_width > 0), pdl_options(x.device)
     lists, lengths = routing.experts.new_empty(groups, rows), routing.experts.new_empty(groups)
     _list_pairs[(groups,)](routing.experts, lists, lengths, rows, pairs, BLOCK=256 if pairs <= 256 else 2048, **launch)
     inner, out = x.new_empty(choices, rows, max(width, shared_width)), x.new_empty(choices, rows, hidden)
@@ -135,8 +135,8 @@ def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
     ):
         tiling = _tiling(x, pairs / groups, gated)
         tiles = min(groups, pairs) + (pairs // tiling["BM"] if rows > tiling["BM"] else 0)
-        _grouped[tiles, blocks(result.shape[2], tiling["BN"])](
+        _grouped[tiles, cdiv(result.shape[2], tiling["BN"])](
             source, weight, shared, result, lists, lengths, routing.shares, rows, experts, *sizes,
-            GATED=gated, BE=padded(groups), **tiling, **launch,
+            GATED=gated, BE=next_power_of_2(groups), **tiling, **launch,
         )  # fmt: skip
     return out

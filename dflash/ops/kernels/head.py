@@ -1,5 +1,5 @@
-"""The product keeps only each tile's best logit and its token. Its loads are those of Hopper's copy engine (TMA),
-without which a product of many rows is slower than cuBLAS."""
+"""The head's GEMM fused with its argmax: it keeps only each tile's best logit and its token. It loads with TMA,
+without which a GEMM of many rows is slower than cuBLAS."""
 
 from functools import cache
 
@@ -9,8 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dflash.ops.dispatch import SAME_BITS
-from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, sm_count
 from dflash.ops.kernels.linear import logits
 from dflash.ops.kernels.sample import sample
 
@@ -23,7 +22,7 @@ def _tile_bests(
 ):  # fmt: skip
     """NaN counts as +inf. Neighbouring programs share their weights, which are therefore read once."""
     row_tiles = tl.cdiv(rows, BM)
-    follow(PDL)
+    pdl_wait(PDL)
     for number in tl.range(tl.program_id(0), row_tiles * TILES, tl.num_programs(0), flatten=PERSISTENT):
         first, tile = number % row_tiles * BM, number // row_tiles
         acc = tl.zeros((BM, BN), tl.float32)
@@ -38,7 +37,7 @@ def _tile_bests(
 
 @triton.jit
 def _row_best(maxima, ids, tokens, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    follow(PDL)
+    pdl_wait(PDL)
     row, tile = tl.program_id(0), tl.arange(0, BLOCK)
     tile_max = tl.load(maxima + row * TILES + tile, tile < TILES, other=float("-inf"))
     top = tl.max(tile_max)
@@ -55,9 +54,8 @@ def _has_room(device: torch.device) -> bool:
 
 
 def _fuses(x: Tensor, weight: Tensor) -> bool:
-    """For the same bits, a greedy row must sum as it would beside a sampled one."""
     aligned = x.shape[1] % 8 == 0 and x.data_ptr() % 16 == weight.data_ptr() % 16 == 0
-    return x.dtype == weight.dtype != torch.float32 and aligned and _has_room(x.device) and not SAME_BITS.get()
+    return x.dtype == weight.dtype != torch.float32 and aligned and _has_room(x.device)
 
 
 def _tiling(rows: int) -> dict[str, int]:
@@ -71,20 +69,21 @@ def _tiling(rows: int) -> dict[str, int]:
     return {"BM": 128, "BN": 256, "BK": 64, "num_stages": 4, "num_warps": 8}
 
 
-def head_argmax(x: Tensor, weight: Tensor) -> Tensor:
+def head_argmax(x: Tensor, weight: Tensor, batch_invariant: bool = False) -> Tensor:
     x = x.contiguous()
-    if not _fuses(x, weight):
-        return sample(logits(x, weight), None)
-    rows, (vocabulary, width), launch = len(x), weight.shape, chained(x.device)
+    # To be batch-invariant, a greedy row must sum as it would beside a sampled one.
+    if batch_invariant or not _fuses(x, weight):
+        return sample(logits(x, weight, batch_invariant), None)
+    rows, (vocabulary, width), launch = len(x), weight.shape, pdl_options(x.device)
     tiling, persistent = _tiling(rows), rows > 128
-    tiles = blocks(vocabulary, tiling["BN"])
+    tiles = cdiv(vocabulary, tiling["BN"])
     maxima, ids = (x.new_empty(rows, tiles, dtype=dtype) for dtype in (torch.float32, torch.int32))
-    programs = tiles * blocks(rows, tiling["BM"])
-    _tile_bests[(min(programs, processors(x.device)) if persistent else programs,)](
+    programs = tiles * cdiv(rows, tiling["BM"])
+    _tile_bests[(min(programs, sm_count(x.device)) if persistent else programs,)](
         TensorDescriptor.from_tensor(x, [tiling["BM"], tiling["BK"]]),
         TensorDescriptor.from_tensor(weight, [tiling["BN"], tiling["BK"]]),
         maxima, ids, rows, N=vocabulary, K=width, TILES=tiles, PERSISTENT=persistent, **tiling, **launch,
     )  # fmt: skip
     tokens = x.new_empty(rows, dtype=torch.int64)
-    _row_best[(rows,)](maxima, ids, tokens, TILES=tiles, BLOCK=max(2, padded(tiles)), **launch)
+    _row_best[(rows,)](maxima, ids, tokens, TILES=tiles, BLOCK=max(2, next_power_of_2(tiles)), **launch)
     return tokens

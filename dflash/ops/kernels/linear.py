@@ -1,5 +1,5 @@
-"""Products of few rows, which are bound by reading the weights. Larger ones go to cuBLAS, unless a row's bits
-must not depend on the batch: this kernel sums in one order whatever its tiles."""
+"""Skinny GEMMs, which are bound by reading the weights. Larger ones go to cuBLAS, unless the pass must be
+batch-invariant: this kernel sums in one order whatever its tiles."""
 
 import torch
 import torch.nn.functional as F
@@ -7,15 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.dispatch import SAME_BITS
-from dflash.ops.kernels.launch import blocks, chained, follow, padded, processors
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, sm_count
 
 SKINNY_ROWS = 64
 TILE = 64  # outputs for each program
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _product(
+def _gemm(
     x, weight, bias, out, rows,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
@@ -30,7 +29,7 @@ def _product(
     x_at = x + tl.minimum(m, rows - 1)[None, :] * K + k[:, None]
     acc = tl.zeros((BN, BM), tl.float32)
     up = tl.zeros((BN, BM), tl.float32)
-    follow(PDL)
+    pdl_wait(PDL)
     for done in range(0, SPAN, BK):
         if SPAN % BK == 0:
             xs = tl.load(x_at + done)
@@ -54,7 +53,7 @@ def _product(
 
 @triton.jit
 def _gate(both, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    follow(PDL)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(both + row * 2 * N + n, n < N, other=0.0).to(tl.float32)
@@ -62,54 +61,54 @@ def _gate(both, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     tl.store(out + row * N + n, gate * tl.sigmoid(gate) * up, n < N)
 
 
-def _is_skinny(x: Tensor, weight: Tensor) -> bool:
-    return (0 < len(x) <= SKINNY_ROWS or SAME_BITS.get()) and x.dtype == weight.dtype != torch.float32
+def _uses_own_gemm(x: Tensor, weight: Tensor, batch_invariant: bool) -> bool:
+    return (0 < len(x) <= SKINNY_ROWS or batch_invariant) and x.dtype == weight.dtype != torch.float32
 
 
 def _splits(weight: Tensor) -> int:
-    """Enough programs to fill the chip. It depends on the weight's shape alone, and so do the sums' bits."""
+    """Returns the split-K factor that fills the GPU. Like the sums' bits, it follows the weight's shape alone."""
     outputs, inputs = weight.shape
     splits = 1
-    while splits < 8 and blocks(outputs, TILE) * splits < processors(weight.device) and inputs % (splits * 256) == 0:
+    while splits < 8 and cdiv(outputs, TILE) * splits < sm_count(weight.device) and inputs % (splits * 256) == 0:
         splits *= 2
     return splits
 
 
 def _tiles(rows: int, outputs: int, span: int, gated: bool) -> dict[str, int]:
     deep = span % 128 == 0 and not gated and rows <= 64
-    stages = 3 if deep and rows > 32 else 4  # two programs must fit a processor's shared memory
-    return {"BM": min(max(16, padded(rows)), 128), "BN": TILE, "BK": 128 if deep else 64, "num_stages": stages}
+    stages = 3 if deep and rows > 32 else 4  # two programs must fit an SM's shared memory
+    return {"BM": min(max(16, next_power_of_2(rows)), 128), "BN": TILE, "BK": 128 if deep else 64, "num_stages": stages}
 
 
 def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool = False) -> Tensor:
     splits, rows, outputs = out.shape
     span = x.shape[1] // splits
     tiles = _tiles(rows, outputs, span, gated)
-    _product[blocks(outputs, tiles["BN"]), splits, blocks(rows, tiles["BM"])](
+    _gemm[cdiv(outputs, tiles["BN"]), splits, cdiv(rows, tiles["BM"])](
         x.contiguous(), weight, bias, out, rows,
-        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, **tiles, **chained(x.device),
+        N=outputs, K=x.shape[1], SPAN=span, GATED=gated, **tiles, **pdl_options(x.device),
     )  # fmt: skip
     return out
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not _is_skinny(x, weight):
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
+    if not _uses_own_gemm(x, weight, batch_invariant):
         return F.linear(x, weight, bias)[None]
     return _run(x, weight, bias, x.new_empty(_splits(weight), len(x), len(weight), dtype=torch.float32))
 
 
-def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
     width = len(weight) // 2
-    if _is_skinny(x, weight):
+    if _uses_own_gemm(x, weight, batch_invariant):
         return _run(x, weight, bias, x.new_empty(1, len(x), width), gated=True)[0]
     both = F.linear(x, weight, bias)
     out = both.new_empty(len(x), width)
-    _gate[len(x), blocks(width, 2048)](both, out, N=width, BLOCK=2048, **chained(x.device))
+    _gate[len(x), cdiv(width, 2048)](both, out, N=width, BLOCK=2048, **pdl_options(x.device))
     return out
 
 
-def logits(x: Tensor, weight: Tensor) -> Tensor:
-    if _is_skinny(x, weight):
+def logits(x: Tensor, weight: Tensor, batch_invariant: bool = False) -> Tensor:
+    if _uses_own_gemm(x, weight, batch_invariant):
         return _run(x, weight, None, x.new_empty(1, len(x), len(weight), dtype=torch.float32))[0]
     if x.is_cuda and x.dtype == weight.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)

@@ -2,15 +2,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.dispatch import SAME_BITS
-from dflash.ops.kernels.launch import blocks, chained, follow, padded
-from dflash.ops.kernels.norm import load_total
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
+from dflash.ops.kernels.norm import load_partials
 from dflash.ops.rope import HeadSpec, Rotation
 
 
 @triton.jit
 def _angles(positions, frequencies, cos, sin, scale, PAIRS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    follow(PDL)
+    pdl_wait(PDL)
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + d, d < PAIRS, other=0.0)
     tl.store(cos + row * PAIRS + d, tl.cos(angle) * scale, d < PAIRS)
@@ -23,7 +22,7 @@ def _cos_sin(rotation: Rotation) -> tuple[Tensor, Tensor]:
         rotation.cos_sin = new(rows, 1, pairs), new(rows, 1, pairs)
         _angles[(rows,)](
             rotation.positions, rotation.frequencies, *rotation.cos_sin, rotation.scale,
-            PAIRS=pairs, BLOCK=padded(pairs), num_warps=2, **chained(rotation.positions.device),
+            PAIRS=pairs, BLOCK=next_power_of_2(pairs), num_warps=2, **pdl_options(rotation.positions.device),
         )  # fmt: skip
     return rotation.cos_sin
 
@@ -54,13 +53,13 @@ def _rope_and_cache(
     if GATED:
         column += tl.where(is_q, head, KV_HEADS * GROUP)
     inside = (lane < GROUP + 2) & in_head
-    follow(PDL)
+    pdl_wait(PDL)
     address = tl.load(addresses + row)
     cos = tl.load(cosines + row * PAIRS + d, d < PAIRS, other=1.0)
     sin = tl.load(sines + row * PAIRS + d, d < PAIRS, other=0.0)
     at = qkv + row * row_stride + column * DIM
-    raw_low = load_total(at + near, split_stride, inside, SPLITS)
-    raw_high = load_total(at + far, split_stride, inside, SPLITS)
+    raw_low = load_partials(at + near, split_stride, inside, SPLITS)
+    raw_high = load_partials(at + far, split_stride, inside, SPLITS)
 
     low, high = raw_low, raw_high
     if k_norm is not None:
@@ -85,16 +84,19 @@ def _rope_and_cache(
     tl.store(values + place + far, tl.where(finite, raw_high, 0.0), is_v & write)
 
 
-def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+def rope_and_cache(
+    qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor, batch_invariant: bool = False
+) -> Tensor:
     splits, rows, _ = qkv.shape
     group, rotation = spec.q_heads // spec.kv_heads, spec.rotation
-    warps = 4 if rows <= 64 or SAME_BITS.get() else 1  # few rows wait on latency, and many on the sums across warps
+    warps = 4 if rows <= 64 or batch_invariant else 1  # few rows wait on latency, and many on the sums across warps
     q = cache.new_empty(rows, spec.q_heads, spec.head_dim)
     _rope_and_cache[rows, spec.kv_heads](
         qkv, spec.q_norm, spec.k_norm, *_cos_sin(rotation), addresses, q if group else None,
         cache[0], cache[1], qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset,
         GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAIRS=len(rotation.frequencies), GATED=spec.gated,
-        SPLITS=splits, LANES=padded(group + 2), HALF=padded(spec.head_dim // 2), num_warps=warps, **chained(qkv.device),
+        SPLITS=splits, LANES=next_power_of_2(group + 2), HALF=next_power_of_2(spec.head_dim // 2),
+        num_warps=warps, **pdl_options(qkv.device),
     )  # fmt: skip
     return q
 
@@ -106,8 +108,8 @@ def _gate_heads(
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    follow(PDL)
-    gate = load_total(qkv + row * row_stride + (n // DIM + 1) * DIM + n, split_stride, n < WIDTH, SPLITS)
+    pdl_wait(PDL)
+    gate = load_partials(qkv + row * row_stride + (n // DIM + 1) * DIM + n, split_stride, n < WIDTH, SPLITS)
     x = tl.load(attended + row * WIDTH + n, n < WIDTH, other=0.0).to(tl.float32)
     tl.store(out + row * WIDTH + n, x * tl.sigmoid(gate), n < WIDTH)
 
@@ -115,8 +117,8 @@ def _gate_heads(
 def gate_heads(attended: Tensor, qkv: Tensor, head_dim: int) -> Tensor:
     rows, width = attended.shape
     out = attended.new_empty(rows, width)
-    _gate_heads[rows, blocks(width, 1024)](
+    _gate_heads[rows, cdiv(width, 1024)](
         attended.contiguous(), qkv, out, qkv.stride(0), qkv.stride(1),
-        WIDTH=width, DIM=head_dim, SPLITS=len(qkv), BLOCK=1024, **chained(qkv.device),
+        WIDTH=width, DIM=head_dim, SPLITS=len(qkv), BLOCK=1024, **pdl_options(qkv.device),
     )  # fmt: skip
     return out

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.kernels.launch import blocks, chained, follow, padded
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
 from dflash.ops.sample import Draw
 
 TILE = tl.constexpr(128)  # tokens
@@ -21,7 +21,7 @@ LOWEST = tl.constexpr(-3.0e38)
 @triton.jit
 def _tile_maxima(logits, maxima, VOCAB: tl.constexpr, TILES: tl.constexpr, PDL: tl.constexpr):
     """NaN counts as +inf, which marks the row as not finite."""
-    follow(PDL)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     tile = tl.program_id(1) * GROUP + tl.arange(0, GROUP)
     ids = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
@@ -150,7 +150,7 @@ def _pick(
     logits, maxima, listed, knobs, seeds, positions, tokens,
     VOCAB: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    follow(PDL)
+    pdl_wait(PDL)
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCAB
     tile = tl.arange(0, BLOCK)
@@ -169,12 +169,12 @@ def _pick(
 def sample(logits: Tensor, draw: Draw | None) -> Tensor:
     logits = logits.contiguous()
     rows, vocabulary = logits.shape
-    tiles = blocks(vocabulary, TILE.value)
+    tiles = cdiv(vocabulary, TILE.value)
     maxima, tokens = logits.new_empty(rows, tiles), logits.new_empty(rows, dtype=torch.int64)
-    shared = {"VOCAB": vocabulary, "TILES": tiles, **chained(logits.device)}
-    _tile_maxima[rows, blocks(tiles, GROUP.value)](logits, maxima, **shared)
+    shared = {"VOCAB": vocabulary, "TILES": tiles, **pdl_options(logits.device)}
+    _tile_maxima[rows, cdiv(tiles, GROUP.value)](logits, maxima, **shared)
     settings: tuple[Tensor | None, ...] = (None,) * 4
     if draw is not None:
         settings = torch.empty_like(maxima, dtype=torch.int32), draw.knobs, draw.seeds, draw.positions
-    _pick[(rows,)](logits, maxima, *settings, tokens, BLOCK=max(2, padded(tiles)), num_warps=8, **shared)
+    _pick[(rows,)](logits, maxima, *settings, tokens, BLOCK=max(2, next_power_of_2(tiles)), num_warps=8, **shared)
     return tokens

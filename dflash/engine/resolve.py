@@ -1,0 +1,114 @@
+"""Resolves options against a pair and a device. Every combination that the engine refuses is in the table here."""
+
+from enum import Enum
+
+import torch
+
+from dflash.config import MAX_BLOCK_SIZE, EngineOptions
+from dflash.errors import OptionError
+from dflash.models.drafters.spec import DraftSpec
+from dflash.models.spec import ModelSpec
+from dflash.ops.dispatch import can_be_batch_invariant
+from dflash.runner.config import ResolvedConfig
+from dflash.speculation.dflash import DFlashProposerSpec
+from dflash.speculation.proposer import NULL_PROPOSER, ProposerSpec
+from dflash.speculation.shapes import PLAIN, StepShape, adaptive_shapes
+
+
+class Feature(Enum):
+    """Each value is the feature's name in messages and in the docs."""
+
+    DETERMINISTIC = "deterministic=True"
+    TREES = "trees"
+    TENSOR_PARALLEL = "tensor_parallel"
+    CONTEXT_PARALLEL = "context_parallel"
+    HYBRID = "a target with recurrent layers"
+    EXPERTS = "a target with experts"
+    DFLASH2 = "a DFlash 2 drafter"
+    VENDOR_GEMM = "the CPU or float32"
+
+
+_USE_CHAINS = "use speculation='auto' or 'chain'"
+_LEAVE_IT_OFF = "leave deterministic off"
+
+# What does not work together, and the advice to give. Any other combination is supported.
+UNSUPPORTED: dict[tuple[Feature, Feature], str] = {
+    (Feature.DETERMINISTIC, Feature.TREES): "use speculation='chain'",
+    (Feature.DETERMINISTIC, Feature.TENSOR_PARALLEL): _LEAVE_IT_OFF,
+    (Feature.DETERMINISTIC, Feature.CONTEXT_PARALLEL): _LEAVE_IT_OFF,
+    (Feature.DETERMINISTIC, Feature.HYBRID): _LEAVE_IT_OFF,
+    (Feature.DETERMINISTIC, Feature.EXPERTS): _LEAVE_IT_OFF,
+    (Feature.DETERMINISTIC, Feature.DFLASH2): _LEAVE_IT_OFF,
+    (Feature.DETERMINISTIC, Feature.VENDOR_GEMM): "it needs a CUDA device with Triton, in bfloat16 or float16",
+    (Feature.CONTEXT_PARALLEL, Feature.TREES): _USE_CHAINS,  # a tree's accepted rows would have to change ranks
+    (Feature.HYBRID, Feature.TREES): _USE_CHAINS,  # a recurrent state follows one chain
+}
+
+
+def resolve(
+    options: EngineOptions,
+    target: ModelSpec,
+    draft: DraftSpec | None,
+    dtype: torch.dtype,
+    device: torch.device,
+    proposer: ProposerSpec | None = None,
+) -> ResolvedConfig:
+    """The specs are those of one rank's part. A `proposer` stands in for the one that the options choose."""
+    proposer = proposer or proposer_for(options, draft)
+    features = _features_of_options(options) | _features_of_models(target, draft)
+    if not can_be_batch_invariant(dtype, device):
+        features.add(Feature.VENDOR_GEMM)
+    if not proposer.max_depth:
+        features.discard(Feature.TREES)
+    _require_supported(features)
+    config = ResolvedConfig(options, target, proposer, _shapes(options, proposer, features), dtype, device)
+    config.cache_planner()  # refuses bad sizes
+    return config
+
+
+def check_options(options: EngineOptions) -> None:
+    """Refuses what the options alone rule out, before any model is looked at."""
+    _require_supported(_features_of_options(options))
+
+
+def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpec:
+    if draft is None:
+        return NULL_PROPOSER
+    return DFlashProposerSpec(draft, options.block_size or draft.block_size)
+
+
+def _features_of_options(options: EngineOptions) -> set[Feature]:
+    present = {
+        Feature.DETERMINISTIC: options.deterministic,
+        Feature.TREES: options.speculation == "tree" or options.tree_size is not None,
+        Feature.TENSOR_PARALLEL: options.tensor_parallel > 1,
+        Feature.CONTEXT_PARALLEL: options.context_parallel > 1,
+    }
+    return {feature for feature, is_present in present.items() if is_present}
+
+
+def _features_of_models(target: ModelSpec, draft: DraftSpec | None) -> set[Feature]:
+    present = {Feature.HYBRID: target.delta, Feature.EXPERTS: target.experts, Feature.DFLASH2: draft and draft.dflash2}
+    return {feature for feature, is_present in present.items() if is_present}
+
+
+def _conflict(features: set[Feature]) -> tuple[Feature, Feature] | None:
+    return next((pair for pair in UNSUPPORTED if features.issuperset(pair)), None)
+
+
+def _require_supported(features: set[Feature]) -> None:
+    if pair := _conflict(features):
+        raise OptionError(f"{pair[0].value} is not supported with {pair[1].value}; {UNSUPPORTED[pair]}")
+
+
+def _shapes(options: EngineOptions, proposer: ProposerSpec, features: set[Feature]) -> tuple[StepShape, ...]:
+    chain_rows = proposer.max_depth + 1
+    if chain_rows == 1:
+        return (PLAIN,)
+    if options.speculation == "chain" or options.deterministic:
+        return (StepShape(chain_rows),)
+    paths = sum(proposer.max_children**depth for depth in range(chain_rows))
+    tree_rows = min(options.tree_size or MAX_BLOCK_SIZE, paths)
+    if options.speculation == "tree":
+        return (StepShape(tree_rows, tree=True),)
+    return adaptive_shapes(chain_rows, None if _conflict(features | {Feature.TREES}) else tree_rows)

@@ -1,0 +1,94 @@
+"""Starts an engine: resolves its options, loads the pair, sizes the memory, and makes the core.
+
+With several ranks, all get a core or all get an error, and their plan is that of the rank with the least memory.
+"""
+
+import gc
+import secrets
+import traceback
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from dflash.config import EngineOptions
+from dflash.engine.core import EngineCore, logger
+from dflash.engine.lockstep import LockstepCore
+from dflash.engine.resolve import check_options, resolve
+from dflash.errors import OptionError
+from dflash.models.pair import Pair, PairSpec, placement
+from dflash.parallel.mesh import Mesh, mesh_for
+from dflash.runner.config import ResolvedConfig
+from dflash.runner.memory import MemoryPlan, free_bytes, plan_memory
+from dflash.runner.peaks import Peaks, measure_peaks
+from dflash.speculation.policy import AdaptivePolicy, PolicyFactory
+from dflash.speculation.proposer import ProposerSpec
+
+
+def open_core(
+    options: EngineOptions, pair: Pair | PairSpec | None, proposer: ProposerSpec | None, policy: PolicyFactory | None
+) -> EngineCore:
+    """If this fails, it leaves nothing allocated."""
+    try:
+        return _open(options, pair, proposer, policy)
+    except BaseException as error:
+        # A traceback keeps its frames' variables alive, and with them the weights, as long as the caller keeps it.
+        for cause in filter(None, (error, error.__context__)):
+            traceback.clear_frames(cause.__traceback__)
+        release_gpu_memory()
+        if isinstance(error, torch.OutOfMemoryError):
+            raise OptionError(f"the models and their caches do not fit the device: {error}") from None
+        raise
+
+
+def release_gpu_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _open(
+    options: EngineOptions, given: Pair | PairSpec | None, proposer: ProposerSpec | None, policy: PolicyFactory | None
+) -> EngineCore:
+    check_options(options)
+    dtype, device = (given.dtype, given.device) if isinstance(given, Pair) else placement(options)
+    mesh = mesh_for(options.tensor_parallel, options.context_parallel, device)
+    hosts = mesh.hosts
+
+    def load() -> tuple[Pair, ResolvedConfig]:
+        if isinstance(given, Pair):
+            if given.ranks != mesh.tensor:
+                ranks = options.tensor_parallel
+                raise OptionError(f"the pair was not loaded for tensor_parallel={ranks} on these ranks")
+            draft = given.drafter.spec if given.drafter else None
+            return given, resolve(options, given.target.spec, draft, dtype, device, proposer)
+        spec = given or PairSpec.read(options.model, options.draft)
+        part = spec.part(options.tensor_parallel)
+        config = resolve(options, part.target, part.draft, dtype, device, proposer)  # before the weights load
+        return spec.build(dtype, device, mesh.tensor), config
+
+    hosts.numbers("the engine's options", replace(options, model="-", draft=options.draft and "-", device="auto"))
+    pair, config = hosts.together("loading", load)
+    memory = _plan(pair, config, mesh)
+    if memory.notice:
+        logger.warning(memory.notice)
+    shapes = config.shapes
+    own_policy = policy(shapes) if policy else AdaptivePolicy(shapes, config.step_tokens, device.type == "cuda")
+    if mesh.replica.alone:
+        return EngineCore(pair, memory, mesh, own_policy)
+    secret = hosts.numbers("the seed", own=secrets.randbits(63))[0]
+    return hosts.together("the caches", partial(LockstepCore, pair, memory, mesh, own_policy, secret))
+
+
+def _plan(pair: Pair, config: ResolvedConfig, mesh: Mesh) -> MemoryPlan:
+    models = [model.state_dict() for model in (pair.target, pair.drafter) if model]
+    tensors = [(name, tuple(tensor.shape), tensor.dtype) for model in models for name, tensor in model.items()]
+    identity = tensors, config.proposer.taps, config.step_tokens, config.target.max_positions
+    free = min(mesh.hosts.numbers("the models", identity, free_bytes(pair.device)))
+
+    def measure(candidate: ResolvedConfig) -> Peaks:
+        with mesh.watch:
+            own = measure_peaks(pair, mesh, candidate)
+        return Peaks(*(max(mesh.hosts.numbers("the peak memory", own=peak)) for peak in own))
+
+    return plan_memory(config, free, measure)

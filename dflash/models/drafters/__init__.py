@@ -1,0 +1,1 @@
+"""The drafter models, and the layouts of their checkpoints."""

@@ -1,0 +1,130 @@
+"""A drafter's shape, read from its `config.json`, and whether it fits a target."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dflash.config import MAX_BLOCK_SIZE
+from dflash.errors import CheckpointError
+from dflash.models.drafters.speculators import in_zlab_layout
+from dflash.models.spec import ModelSpec, positive_number, refuse_keys, stack_spec, whole_number
+from dflash.ops.attention import Mask
+
+ARCHITECTURE = "DFlashDraftModel"
+_DFLASH2 = "DFlash2DraftModel"
+_DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_SCALES = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
+_HONOURED = ("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal", *_SCALES)
+_SWITCHED_OFF = ("sample_from_anchor", "use_swa", "swa_window_size", "attention_sink_bias")
+_SLIDING = "sliding_attention"
+
+
+@dataclass(frozen=True)
+class Dflash2Spec:
+    conv_kernel_size: int
+    conv_group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    stack: ModelSpec
+    block_size: int
+    mask_token_id: int
+    taps: tuple[int, ...]  # tap `i` is the output of the target's layer `i`
+    masks: tuple[Mask, ...]  # what each layer sees of its block and its context
+    embedding_scale: float = 1.0
+    output_multiplier: float = 1.0
+    softcap: float | None = None
+    dflash2: Dflash2Spec | None = None
+    head_size: int | None = None  # the tokens in its own output head; None borrows the target's
+    own_embedding: bool = False
+    token_maps: tuple[str, ...] = ()  # which of `d2t` and `t2d` it stores
+
+    @property
+    def branches(self) -> int:
+        """The most children of a row in a tree."""
+        return self.dflash2.selector_top_k if self.dflash2 else min(16, self.head_size or self.stack.vocab_size)
+
+
+def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSpec:
+    head_size = None
+    if "speculators_model_type" in config:
+        config, head_size = in_zlab_layout(config, target, label)
+    second = config.get("architectures") == [_DFLASH2]
+    if not second and config.get("architectures") != [ARCHITECTURE]:
+        raise CheckpointError(
+            f"{label} has architectures {config.get('architectures')!r}; "
+            f"a drafter must be a {ARCHITECTURE} or a {_DFLASH2}"
+        )
+    own = config.get("dflash_config") or {}
+    if not isinstance(own, dict):
+        raise CheckpointError(f"{label}: dflash_config in config.json must be an object")
+    keys = config | {key: value for key, value in own.items() if value is not None}
+    refuse_keys(keys, _SWITCHED_OFF, label)
+    for key in own:
+        if key not in _HONOURED + _SWITCHED_OFF + _DFLASH2_KEYS * second:
+            raise CheckpointError(f"{label}: dflash_config holds {key!r}, which is not supported")
+
+    stack = stack_spec(config | {"layer_types": None, "use_sliding_window": False}, "qwen3", label)
+    for key, mine, theirs in (
+        ("hidden_size", stack.hidden_size, target.hidden_size),
+        ("vocab_size", stack.vocab_size, target.vocab_size),
+        ("num_target_layers", keys.get("num_target_layers") or target.layers, target.layers),
+    ):
+        if mine != theirs:
+            raise CheckpointError(f"{label} was made for another target: its {key} is {mine}, the target's {theirs}")
+    taps = keys.get("target_layer_ids")
+    if not isinstance(taps, list) or not taps:
+        raise CheckpointError(f"{label}: config.json must list target_layer_ids; they cannot be guessed")
+    if keys.get("final_logit_softcapping") == 0:  # a way to say that it is off
+        del keys["final_logit_softcapping"]
+    scales = {key: positive_number(keys[key], key, label) for key in _SCALES if keys.get(key) is not None}
+    return DraftSpec(
+        stack=stack,
+        block_size=whole_number(keys.get("block_size"), "block_size", label, 2, MAX_BLOCK_SIZE),
+        mask_token_id=whole_number(keys.get("mask_token_id"), "mask_token_id", label, 0, target.vocab_size - 1),
+        taps=tuple(whole_number(tap, "an entry of target_layer_ids", label, 0, target.layers - 1) for tap in taps),
+        masks=_masks(config, own, stack.layers, label),
+        embedding_scale=scales.get("input_embedding_scale", 1.0),
+        output_multiplier=scales.get("output_multiplier", 1.0),
+        softcap=scales.get("final_logit_softcapping"),
+        dflash2=_dflash2(keys, stack, label) if second else None,
+        head_size=head_size,
+        own_embedding=head_size is not None,
+        token_maps=("d2t", "t2d") if head_size not in (None, target.vocab_size) else (),
+    )
+
+
+def _masks(config: dict[str, Any], own: dict[str, Any], layers: int, label: str) -> tuple[Mask, ...]:
+    """Unless the config decides for all layers, sliding ones are causal inside the block and full ones are not."""
+    causal = [value for value in (config.get("is_causal"), own.get("causal")) if value is not None]
+    if not all(isinstance(value, bool) and value == causal[0] for value in causal):
+        raise CheckpointError(f"{label}: is_causal and dflash_config.causal must be true or false, and agree")
+    if not isinstance(config.get("use_sliding_window") or False, bool):
+        raise CheckpointError(f"{label}: use_sliding_window must be true or false")
+    # The defaults are those of Qwen3's config.
+    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+    window = None if window is None else whole_number(window, "sliding_window", label, 1)
+    kinds = config.get("layer_types")
+    if kinds is None:
+        full = whole_number(config.get("max_window_layers", 28), "max_window_layers", label, 0) if window else layers
+        kinds = ["full_attention" if layer < full else _SLIDING for layer in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise CheckpointError(f"{label}: layer_types must have one entry for each of the {layers} layers")
+    for kind in kinds:
+        if kind not in ("full_attention", _SLIDING):
+            raise CheckpointError(f"{label}: layer_types holds {kind!r}; supported are full_attention and {_SLIDING}")
+    return tuple(
+        Mask(causal[0] if causal else kind == _SLIDING, window=window if kind == _SLIDING else None) for kind in kinds
+    )
+
+
+def _dflash2(keys: dict[str, Any], stack: ModelSpec, label: str) -> Dflash2Spec:
+    spec = Dflash2Spec(*(whole_number(keys.get(key), key, label, 1) for key in _DFLASH2_KEYS))
+    if stack.hidden_size % spec.conv_group_size or spec.selector_top_k > stack.vocab_size:
+        raise CheckpointError(
+            f"{label}: conv_group_size ({spec.conv_group_size}) must divide hidden_size, "
+            f"and selector_top_k ({spec.selector_top_k}) must not exceed vocab_size"
+        )
+    return spec

@@ -1,0 +1,1 @@
+"""Strict loading: where the files come from, and how their tensors fill a model."""

@@ -1,0 +1,67 @@
+"""An engine's options with nothing left to decide but memory. `engine/resolve.py` makes one."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
+from dflash.cache.plan import CachePlanner
+from dflash.config import EngineOptions
+from dflash.models.spec import ModelSpec
+from dflash.speculation.proposer import ProposerSpec
+from dflash.speculation.shapes import StepShape
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    options: EngineOptions  # where memory is short, with a lower `max_batch` or `max_prefill_tokens` than was given
+    target: ModelSpec  # one rank's part of it
+    proposer: ProposerSpec
+    shapes: tuple[StepShape, ...]  # smallest first; there are several only where the policy is to choose
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens that a step adds to a request."""
+        return self.proposer.max_depth + 1
+
+    @property
+    def step_rows(self) -> int:
+        """The most rows that the target or the proposer writes past a request's length."""
+        return max(self.step_tokens, self.shapes[-1].rows)
+
+    @property
+    def journal_bytes(self) -> int:
+        """The memory in which one request's verified rows wait to be applied to its recurrent state."""
+        delta, layers = self.target.delta, self.target.recurrent_layers
+        return delta.journal_bytes(layers, self.step_rows, self.dtype.itemsize) if delta else 0
+
+    def cache_groups(self) -> list[CacheGroup]:
+        """Lists the groups in the order in which `pool_ratio` and `stats()` have them."""
+        target, dtype = self.target, str(self.dtype).removeprefix("torch.")
+        attention = CacheGroup(
+            name="target",
+            kind=CacheKind.FULL_ATTENTION,
+            owner=CacheOwner.TARGET,
+            layers=target.attention_layers,
+            dtype=dtype,
+            kv_heads=target.kv_heads,
+            head_dim=target.head_dim,
+            ranks=self.options.context_parallel,
+        )
+        groups = [attention, *self.proposer.cache_groups(dtype)]
+        if target.delta:
+            layers = target.recurrent_layers
+            size = target.delta.state_bytes(layers, self.dtype.itemsize)
+            groups.append(
+                CacheGroup("recurrent", CacheKind.RECURRENT, CacheOwner.TARGET, layers, dtype, state_bytes=size)
+            )
+        return groups
+
+    def cache_planner(self) -> CachePlanner:
+        groups, positions = self.cache_groups(), self.target.max_positions
+        return CachePlanner(groups, self.options, self.step_rows, self.step_tokens, positions)
+
+    def limited_to(self, max_batch: int, max_prefill_tokens: int) -> "ResolvedConfig":
+        return replace(self, options=replace(self.options, max_batch=max_batch, max_prefill_tokens=max_prefill_tokens))

@@ -1,0 +1,77 @@
+"""A pass in flight, and how the host reads its result."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dflash.request import TokenLogprobs
+from dflash.runner.step import StepResult
+from dflash.runner.transfer import Download
+from dflash.sampling.sampler import Logprobs
+from dflash.scheduler.request import NewTokens, Request
+from dflash.speculation.shapes import StepShape
+
+
+class DeviceTimer:
+    """Times the device's work, from its making to `stop`, without making the host wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if device.type == "cuda" else []
+        self._start = self._end = time.perf_counter()
+        if self._events:
+            self._events[0].record()
+
+    def stop(self) -> None:
+        self._end = time.perf_counter()
+        if self._events:
+            self._events[1].record()
+
+    def seconds(self) -> float:
+        if not self._events:
+            return self._end - self._start
+        self._events[1].synchronize()
+        return self._events[0].elapsed_time(self._events[1]) / 1e3
+
+
+@dataclass(frozen=True)
+class PendingStep:
+    """A launched pass. Its rows belong to requests and not to slots, which may have changed hands by its end."""
+
+    requests: list[Request | None]  # None where a row's result is not wanted
+    download: Download
+    shape: StepShape
+    timer: DeviceTimer | None = None  # if the policy has shapes to choose among
+
+    def new_tokens(self, result: StepResult[np.ndarray]) -> Iterator[tuple[Request, NewTokens]]:
+        counts, tokens, nonfinite = result.counts.tolist(), result.tokens.tolist(), result.nonfinite_drafts.tolist()
+        for row, request in enumerate(self.requests):
+            if request is not None:
+                logprobs = _logprobs(result.logprobs, row, counts[row], request.params.logprobs)
+                yield (
+                    request,
+                    NewTokens(tokens[row][: counts[row]], self.shape.rows - 1, bool(nonfinite[row]), logprobs),
+                )
+
+
+class FailedStep(NamedTuple):
+    """A pass that raised. It has touched the slots and pages of its own requests only."""
+
+    requests: list[Request]
+    error: Exception
+
+
+class Launched(NamedTuple):
+    pending: list[PendingStep]
+    failed: list[FailedStep]
+
+
+def _logprobs(report: Logprobs[np.ndarray] | None, row: int, count: int, top: int | None) -> list[TokenLogprobs]:
+    if report is None or top is None:
+        return []
+    chosen = report.chosen[row, :count].tolist()
+    values, tokens = report.top[row, :count, :top].tolist(), report.top_tokens[row, :count, :top].tolist()
+    return [TokenLogprobs(chosen[at], dict(zip(tokens[at], values[at], strict=True))) for at in range(count)]

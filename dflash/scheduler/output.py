@@ -1,0 +1,47 @@
+"""What the scheduler asks of the runner for one step."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dflash.cache.pages import SCRATCH_PAGE
+from dflash.scheduler.request import Request
+
+
+class Admission(NamedTuple):
+    request: Request
+    slot: int
+    cached: int  # the tokens that it finds in the prefix cache
+    state: int = SCRATCH_PAGE  # its recurrent state ...
+    snapshot: int = SCRATCH_PAGE  # ... and what that starts as a copy of
+
+
+class NewPage(NamedTuple):
+    slot: int
+    number: int  # its place in the slot's page table
+    page: int
+
+
+class Mark(NamedTuple):
+    """Orders a snapshot: when the request's length reaches `position`, its state is also written to `state`."""
+
+    position: int
+    state: int
+
+
+class Chunk(NamedTuple):
+    request: Request
+    slot: int
+    tokens: list[int]
+    gives_token: bool  # it ends a new request's prompt; a resumed request has its next token already
+
+
+@dataclass
+class SchedulerOutput:
+    """The runner carries these out in the order of the fields."""
+
+    admitted: list[Admission] = field(default_factory=list)
+    new_pages: dict[str, list[NewPage]] = field(default_factory=lambda: defaultdict(list))  # by cache group
+    marks: dict[tuple[int, int], Mark] = field(default_factory=dict)  # by slot and entry
+    decodes: list[Request] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)

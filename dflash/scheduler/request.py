@@ -1,0 +1,128 @@
+"""The host's record of one request. Only the scheduler changes it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from dflash.request import FinishReason, SamplingNeeds, SamplingParams, TokenLogprobs
+from dflash.scheduler.detokenizer import Detokenizer, TextState
+
+
+class Failure(NamedTuple):
+    """Why a request ended with "error"."""
+
+    kind: Literal["not_finite", "out_of_memory", "internal"]
+    message: str
+    exception: Exception | None = None  # an internal one, which the request's caller gets raised
+
+
+NOT_FINITE = Failure("not_finite", "the target's logits were not finite")
+
+
+class NewTokens(NamedTuple):
+    """What one pass gave one request. A negative token means that the target's logits were not finite."""
+
+    tokens: list[int]
+    drafted: int = 0
+    nonfinite_draft: bool = False
+    logprobs: Sequence[TokenLogprobs] = ()
+
+
+class Progress(NamedTuple):
+    """How much of a request's lists counts. One assignment replaces it, so a step is taken in whole or not at all,
+    and another thread can read a request at any time."""
+
+    text: TextState  # of the search for stop strings
+    tokens: int = 0
+    steps: int = 0
+    nonfinite_drafts: int = 0
+    finish_reason: FinishReason | None = None
+    failure: Failure | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    id: int
+    prompt: list[int]
+    params: SamplingParams
+    seed: int
+    max_tokens: int  # that of `params`, or what `max_seq_len` leaves
+    stop_ids: frozenset[int]
+    detokenizer: Detokenizer
+    uses_prefix_cache: bool = True
+    step_allowance: int | None = None  # a stream pauses after this many steps, until its reader allows more
+    inbox: set["Request"] | None = None  # the request is put in here whenever it has news
+
+    # The answer. These lists only grow.
+    tokens: list[int] = field(default_factory=list)
+    emitted: list[int] = field(default_factory=list)
+    drafted: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    # Its place in the batch and the caches.
+    slot: int | None = None
+    capacity: int = 0  # the tokens that its pages reach
+    page_keys: list[bytes] = field(default_factory=list)  # of its full pages
+    published_pages: int = 0  # those that the prefix cache has been offered
+    unfilled: int = 0  # the last tokens of its text, which prefill has yet to take
+    in_flight: int = 0  # passes that were launched and whose tokens the host has not seen
+
+    def __post_init__(self) -> None:
+        self.needs = SamplingNeeds.of(self.params)
+        self.progress = Progress(self.detokenizer.start)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.progress.finish_reason is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.step_allowance is not None and len(self.emitted) + self.in_flight >= self.step_allowance
+
+    @property
+    def length(self) -> int:
+        """The tokens that the caches hold after prefill, as far as the host knows: all but the anchor."""
+        return len(self.prompt) + max(0, len(self.tokens) - 1)
+
+    @property
+    def max_length(self) -> int:
+        """The length at which the request has all its tokens."""
+        return len(self.prompt) + self.max_tokens - 1
+
+    def span(self, start: int, end: int) -> list[int]:
+        """Returns the tokens at these positions of prompt and answer."""
+        prompt = len(self.prompt)
+        return self.prompt[start:end] + self.tokens[max(0, start - prompt) : max(0, end - prompt)]
+
+    def extend(self, new: NewTokens) -> None:
+        """Takes in the tokens of one pass, up to a stop or `max_tokens`."""
+        before = self.progress
+        text = before.text
+        reason: FinishReason | None = None
+        for token in new.tokens:
+            if token < 0:
+                reason = "error"
+                break
+            self.tokens.append(token)
+            if self.params.stop:
+                text, _ = self.detokenizer.push(text, [token])
+            if token in self.stop_ids or text.stopped:
+                reason = "stop"
+                break
+            if len(self.tokens) == self.max_tokens:
+                reason = "length"
+                break
+        gained = len(self.tokens) - before.tokens
+        self.logprobs += new.logprobs[:gained]
+        if before.tokens and gained:  # the first token comes from prefill, which is no verify step
+            self.emitted.append(gained)
+            self.drafted.append(new.drafted)
+        nonfinite_drafts = before.nonfinite_drafts + new.nonfinite_draft
+        failure = NOT_FINITE if reason == "error" else None
+        self.progress = Progress(text, len(self.tokens), len(self.emitted), nonfinite_drafts, reason, failure)
+
+    def roll_back(self) -> None:
+        """Drops what an interrupted `extend` left in the lists, and forgets the request's place on the device."""
+        tokens, steps = self.progress.tokens, self.progress.steps
+        del self.tokens[tokens:], self.logprobs[tokens:], self.emitted[steps:], self.drafted[steps:]
+        self.slot, self.capacity, self.unfilled, self.in_flight = None, 0, 0, 0

@@ -1,0 +1,194 @@
+"""The scheduler: continuous batching with chunked prefill and preemption.
+
+The device runs one step ahead of what the host has seen. So pages are reserved for the steps in flight too, and
+whatever is freed here is safe to reuse, since the device runs its work in order.
+"""
+
+import heapq
+from collections import OrderedDict
+
+from dflash.cache.plan import CachePlan
+from dflash.request import FinishReason
+from dflash.scheduler.kv_cache_manager import KVCacheManager
+from dflash.scheduler.output import Chunk, SchedulerOutput
+from dflash.scheduler.request import Failure, NewTokens, Request
+
+# With a backlog, requests start in groups of this share of the batch: a prefill pass costs much the same for one
+# short prompt as for several.
+_ADMISSION_GROUP = 1 / 16
+
+
+class Scheduler:
+    """Each unfinished request is running, waiting or parked. No step looks past the head of the queue."""
+
+    def __init__(self, plan: CachePlan, max_batch: int, max_prefill_tokens: int) -> None:
+        self.plan = plan
+        self.max_batch, self.max_prefill_tokens = max_batch, max_prefill_tokens
+        self.preemptions = 0
+        self.prefix_hit_tokens = 0
+        self.unfinished: dict[Request, None] = {}  # in the order of their arrival
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all that the device holds, which after an interrupt is unknown. The requests resume by prefill."""
+        self.unfinished = {request: None for request in self.unfinished if not request.is_finished}
+        for request in self.unfinished:
+            request.roll_back()
+        self.kv_cache = KVCacheManager(self.plan, self.max_prefill_tokens)
+        self.free_slots = list(range(self.max_batch))  # a heap; `max_batch` itself is the dummy slot
+        self.running: list[Request] = []  # oldest first
+        self.waiting = OrderedDict.fromkeys(request for request in self.unfinished if not request.is_paused)
+        self.parked = {request for request in self.unfinished if request.is_paused}  # paused, and without a slot
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting) or not all(request.is_paused for request in self.running)
+
+    def add(self, request: Request, seed: int | None = None) -> None:
+        if request not in self.unfinished and not request.is_finished:
+            request.seed = request.seed if seed is None else seed
+            self.unfinished[request] = None
+            self.waiting[request] = None
+
+    def allow_steps(self, request: Request, steps: int) -> None:
+        """Lets a stream go on until it has run so many steps in all."""
+        request.step_allowance = steps
+        if request in self.parked and not request.is_paused:
+            self.parked.remove(request)
+            self._queue_first(request)
+
+    def finish(self, request: Request, reason: FinishReason, failure: Failure | None = None) -> None:
+        """Ends a request from outside, unless it has ended."""
+        if request in self.unfinished and not request.is_finished:
+            _announce(request)
+            request.progress = request.progress._replace(finish_reason=reason, failure=failure)
+            self._remove(request)
+
+    def update(self, request: Request, new: NewTokens) -> None:
+        """Takes in what a pass gave a request, which may since have ended or lost its slot."""
+        request.in_flight -= 1
+        if not request.is_finished:
+            _announce(request)
+            request.extend(new)
+            if request.is_finished:
+                self._remove(request)
+
+    def preempt(self) -> None:
+        """Sends the youngest running request back to the head of the queue. It resumes by prefilling its text."""
+        self._evict(self.running[-1])
+
+    def schedule(self) -> SchedulerOutput:
+        output, preemptions = SchedulerOutput(), self.preemptions
+        for request in self.running:
+            self.kv_cache.settle(request)
+        self._schedule_decodes(output)
+        self._schedule_prefills(output, may_admit=self.preemptions == preemptions and self._worth_admitting())
+        if self.waiting:
+            self._park_paused()
+        for request in (*output.decodes, *(chunk.request for chunk in output.chunks if chunk.gives_token)):
+            request.in_flight += 1
+        return output
+
+    def check_invariants(self) -> None:
+        placed = [*self.running, *self.waiting, *self.parked]
+        assert len(placed) == len(self.unfinished), "a request is in two places, or in none"
+        assert set(placed) == self.unfinished.keys(), "a request is lost"
+        slots = [request.slot for request in self.running]
+        assert len(slots) + len(self.free_slots) == self.max_batch, "a slot has two owners, or none"
+        assert {*slots, *self.free_slots} == set(range(self.max_batch)), "a slot is lost"
+        assert self.kv_cache.held.keys() == set(self.running), "pages are held by a request that does not run"
+        assert all(request.is_paused for request in self.parked), "a parked request could run"
+        for request in placed:
+            assert not request.is_finished, "a finished request is still scheduled"
+            assert len(request.tokens) == request.progress.tokens < request.max_tokens, "a step was half taken in"
+            assert len(request.tokens) == min(1, len(request.tokens)) + sum(request.emitted), "emitted is wrong"
+        self.kv_cache.check_invariants()
+
+    def _schedule_decodes(self, output: SchedulerOutput) -> None:
+        rows, most, kv_cache = self.plan.step_rows, self.plan.step_tokens, self.kv_cache
+        for request in list(self.running):
+            if request.slot is None or request.unfilled or request.is_paused:
+                continue
+            if len(request.tokens) + request.in_flight >= request.max_tokens:
+                continue
+            ahead = min(request.length + request.in_flight * most, request.max_length)  # the device is no further
+            while ahead + rows > request.capacity and not kv_cache.grow(request, ahead + rows, output):
+                if not self._park_paused():
+                    self.preempt()
+                if request.slot is None:
+                    return
+            if kv_cache.snapshots:
+                kv_cache.snapshots.look_ahead(request, ahead, ahead + most, output)
+            output.decodes.append(request)
+
+    def _schedule_prefills(self, output: SchedulerOutput, may_admit: bool) -> None:
+        budget = self.max_prefill_tokens
+        for request in self.running:
+            if request.unfilled and budget:
+                budget -= self._schedule_chunk(request, budget, output)
+        while may_admit and budget and self.waiting and self._admit(next(iter(self.waiting)), output):
+            budget -= self._schedule_chunk(self.running[-1], budget, output)
+
+    def _worth_admitting(self) -> bool:
+        return len(self.free_slots) >= min(len(self.waiting), int(len(self.running) * _ADMISSION_GROUP))
+
+    def _admit(self, request: Request, output: SchedulerOutput) -> bool:
+        if request.in_flight or not self.free_slots:  # a preempted request's prefill must include the tokens in flight
+            return False
+        reach = min(request.length + self.plan.step_tokens, request.max_length) + self.plan.step_rows
+        admission = self.kv_cache.admit(request, self.free_slots[0], reach, output)
+        if admission is None:
+            return False
+        heapq.heappop(self.free_slots)
+        del self.waiting[request]
+        self.running.append(request)
+        output.admitted.append(admission)
+        if not request.tokens:
+            self.prefix_hit_tokens += admission.cached
+        return True
+
+    def _schedule_chunk(self, request: Request, budget: int, output: SchedulerOutput) -> int:
+        assert request.slot is not None
+        start, size = request.length - request.unfilled, min(budget, request.unfilled)
+        request.unfilled -= size
+        gives_token = not request.unfilled and not request.tokens
+        output.chunks.append(Chunk(request, request.slot, request.span(start, start + size), gives_token))
+        return size
+
+    def _park_paused(self) -> bool:
+        """Takes the slots and pages of the streams that nobody reads. Returns whether there were any."""
+        paused = [request for request in self.running if request.is_paused]
+        for request in paused:
+            self._evict(request)
+        return bool(paused)
+
+    def _evict(self, request: Request) -> None:
+        self._release(request)
+        self.preemptions += 1
+        if request.is_paused:
+            self.parked.add(request)
+        else:
+            self._queue_first(request)
+
+    def _queue_first(self, request: Request) -> None:
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+
+    def _remove(self, request: Request) -> None:
+        if request.slot is not None:
+            self._release(request)
+        self.waiting.pop(request, None)
+        self.parked.discard(request)
+        del self.unfinished[request]
+
+    def _release(self, request: Request) -> None:
+        assert request.slot is not None
+        self.running.remove(request)
+        heapq.heappush(self.free_slots, request.slot)
+        self.kv_cache.release(request)
+
+
+def _announce(request: Request) -> None:
+    """This comes before the news itself, so that an interrupt between the two cannot hide it."""
+    if request.inbox is not None:
+        request.inbox.add(request)

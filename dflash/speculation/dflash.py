@@ -1,0 +1,128 @@
+"""The DFlash proposer: a drafter model with its draft context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from dflash.cache.batch import ForwardBatch
+from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
+from dflash.cache.paged import PagedView
+from dflash.models.drafters.spec import DraftSpec
+from dflash.ops.attention import Mask
+from dflash.ops.bigram_bonus import add_bigram_bonus
+from dflash.ops.draft_tree import grow_tree
+from dflash.ops.rope import HeadSpec
+from dflash.sampling.tree import Tree
+from dflash.speculation.proposer import Proposal, Proposer, ProposerResources
+from dflash.speculation.shapes import StepShape
+
+
+def _group_name(window: int | None) -> str:
+    return "draft" if window is None else "draft_window"
+
+
+@dataclass(frozen=True)
+class DFlashProposerSpec:
+    draft: DraftSpec
+    block_size: int  # the rows that the drafter runs: the anchor and a mask token for each draft
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return self.draft.taps
+
+    @property
+    def max_depth(self) -> int:
+        return self.block_size - 1
+
+    @property
+    def max_children(self) -> int:
+        return self.draft.branches
+
+    def needs_history(self, shapes: Sequence[StepShape]) -> bool:
+        """Trees use the bigram bonus, unless the drafter itself scores candidates by their parents."""
+        return any(shape.tree for shape in shapes) and not self.draft.dflash2
+
+    def cache_groups(self, dtype: str) -> list[CacheGroup]:
+        stack, windows = self.draft.stack, [mask.window for mask in self.draft.masks]
+        return [
+            CacheGroup(
+                name=_group_name(window),
+                kind=CacheKind.FULL_ATTENTION if window is None else CacheKind.SLIDING_WINDOW,
+                owner=CacheOwner.PROPOSER,
+                layers=windows.count(window),
+                dtype=dtype,
+                kv_heads=stack.kv_heads,
+                head_dim=stack.head_dim,
+                window=window,
+            )
+            for window in sorted(set(windows), key=bool)
+        ]
+
+    def build(self, resources: ProposerResources) -> Proposer:
+        return DFlashProposer(resources, self.block_size)
+
+
+@dataclass(frozen=True)
+class _DraftView:
+    """Holds a view of each cache group, and for each draft layer its group's view and its place in that group."""
+
+    groups: list[PagedView]
+    layers: list[tuple[PagedView, int]]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.groups[0].positions
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self.groups[0].batch_invariant
+
+    def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
+        view, place = self.layers[layer]
+        return view.attend(place, qkv, spec)
+
+
+class DFlashProposer:
+    def __init__(self, resources: ProposerResources, block_size: int) -> None:
+        assert resources.pair.drafter is not None
+        self.drafter, self.target = resources.pair.drafter, resources.pair.target
+        self.contexts, self.history, self.ranks = resources.caches, resources.history, resources.ranks
+        self.block_size = block_size
+
+    def propose(self, batch: ForwardBatch, anchors: Tensor, shape: StepShape) -> Proposal:
+        """The first rank's drafts hold for all."""
+        blocks = self.run_drafter(batch, anchors).unflatten(0, (len(anchors), -1))
+        hidden = blocks[:, : shape.rows].flatten(0, 1)
+        if not shape.tree:
+            drafts = self.ranks.broadcast(self.drafter.drafts(self.target, hidden, anchors, batch.batch_invariant))
+            tokens = torch.cat((anchors[:, None], drafts.clamp(min=0)), dim=1)
+            return Proposal(Tree.chain(tokens), (drafts < 0).any(1))
+        own = self.drafter.candidates(self.target, hidden, anchors, batch.batch_invariant)
+        logprobs, candidates = map(self.ranks.broadcast, own)
+        scores = logprobs
+        if self.history:
+            scores = add_bigram_bonus(logprobs[:, :, 0], candidates, anchors, batch.slots, self.history)
+        return Proposal(Tree(*grow_tree(scores, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1))
+
+    def run_drafter(self, batch: ForwardBatch, anchors: Tensor) -> Tensor:
+        """Returns `[requests * block_size, hidden]`. The block's own K/V land past the context, and are overwritten."""
+        view = self._view(batch.with_rows(self.block_size))
+        embeddings = self.drafter.embed_blocks(self.target, anchors, self.block_size)
+        return self.drafter(embeddings, view.positions, view, self.block_size)
+
+    def observe(self, batch: ForwardBatch, tokens: Tensor, features: Tensor, counts: Tensor) -> None:
+        view = self._view(batch)
+        projections = self.drafter.context_kv(features, view.positions, batch.batch_invariant)
+        for (own, place), (kv, spec) in zip(view.layers, projections, strict=True):
+            own.store(place, kv, spec)
+        for group in view.groups:
+            group.commit(None, counts)
+
+    def _view(self, batch: ForwardBatch) -> _DraftView:
+        groups = {name: context.view(batch, Mask()) for name, context in self.contexts.items()}
+        masks = self.drafter.spec.masks
+        names = [_group_name(mask.window) for mask in masks]
+        layers = [(replace(groups[names[i]], mask=mask), names[:i].count(names[i])) for i, mask in enumerate(masks)]
+        return _DraftView(list(groups.values()), layers)

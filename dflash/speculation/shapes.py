@@ -1,0 +1,29 @@
+"""The shapes of a step: how many rows it verifies for each request, and whether they form a chain or a tree."""
+
+from typing import NamedTuple
+
+from dflash.config import MAX_BLOCK_SIZE
+
+_LONGEST_SHORT_CHAIN = 8  # with so few rows a tree gains little over a chain
+_MAX_TREE_ROWS = 2048  # in a batch; it bounds a step's memory
+
+
+class StepShape(NamedTuple):
+    rows: int  # the anchor included; with 1, speculation is off
+    tree: bool = False
+
+
+PLAIN = StepShape(1)
+
+
+def adaptive_shapes(chain_rows: int, tree_rows: int | None) -> tuple[StepShape, ...]:
+    """Lists the shapes that `speculation="auto"` chooses among: 1, 2, 4 and more rows. `tree_rows` may forbid trees."""
+    largest = chain_rows if tree_rows is None else tree_rows
+    sizes = sorted({min(2**power, largest) for power in range(MAX_BLOCK_SIZE.bit_length())})
+    longest_chain = chain_rows if tree_rows is None else min(chain_rows, _LONGEST_SHORT_CHAIN)
+    return tuple(StepShape(rows, tree=rows > longest_chain) for rows in sizes)
+
+
+def shapes_at(batch: int, shapes: tuple[StepShape, ...]) -> tuple[StepShape, ...]:
+    """Returns the first of `shapes`, as far as a batch of this size may use them."""
+    return shapes[:1] + tuple(shape for shape in shapes[1:] if not shape.tree or shape.rows * batch <= _MAX_TREE_ROWS)
