@@ -120,6 +120,9 @@ class EngineOptions:
     deterministic: bool = option(False, "Batch-invariant: the same bits whatever the batch and drafter.", checks.flag)
     tensor_parallel: int = option(1, "Ranks that share the weights.", checks.integer, 1, MAX_RANKS)
     context_parallel: int = option(1, "Ranks that share the target's KV cache.", checks.integer, 1, MAX_RANKS)
+    trust_special_tokens: bool = option(
+        False, "Read a control token's spelling inside a message as that token, and not as text.", checks.flag
+    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)

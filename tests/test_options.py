@@ -53,6 +53,7 @@ BAD = {
         "deterministic": ["yes"],
         "tensor_parallel": [0],
         "context_parallel": [0],
+        "trust_special_tokens": ["yes"],
     },
 }
 
