@@ -8,36 +8,12 @@ from transformers import AutoConfig
 
 from dflash.checks import is_integer, is_positive
 from dflash.errors import CheckpointError
+from dflash.models.families import Family, find_family, supported_architectures
 from dflash.models.rope import Rope, rope_keys
 from dflash.ops.delta import DeltaShape
 
-_FAMILIES = {
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-    "qwen3_5": "Qwen3_5ForConditionalGeneration",
-    "qwen3_5_text": "Qwen3_5ForCausalLM",
-    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
-    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "llama": "LlamaForCausalLM",
-}
-_MULTIMODAL = ("qwen3_5", "qwen3_5_moe")  # the geometry is that of a text family, under `text_config`
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 _DELTA_SIZES = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-# Keys that would change the result, with the only values that are supported.
-_FIXED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "qwen3_moe": {"shared_expert_intermediate_size": (0,), "use_sliding_window": (False,)},
-    "qwen3_5_text": {
-        "attn_output_gate": (True,),
-        "output_gate_type": ("silu", "swish"),
-        "use_sliding_window": (False,),
-    },
-}
-_FIXED["qwen3_5_moe_text"] = _FIXED["qwen3_5_text"] | {
-    "norm_topk_prob": (True,),
-    "mlp_only_layers": ([],),
-    "decoder_sparse_step": (1,),
-}
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim")
 _MAX_SIZE = 2**30
 _NOT_PASSED_ON = (
@@ -106,47 +82,48 @@ class ModelSpec:
 
 
 def target_spec(config: dict[str, Any], label: str) -> ModelSpec:
-    family, architectures = config.get("model_type"), config.get("architectures")
+    model_type, architectures = config.get("model_type"), config.get("architectures")
     if "dflash" in str(architectures).lower():
         raise CheckpointError(f"{label} is a drafter; pass it as draft, and its target as model")
     refuse_keys(config, ("auto_map",), label)
-    if not isinstance(family, str) or family not in _FAMILIES or architectures not in (None, [_FAMILIES[family]]):
+    family = find_family(model_type, architectures)
+    if family is None:
         raise CheckpointError(
-            f"{label} has model_type {family!r} and architectures {architectures!r}; "
-            f"supported are {', '.join(_FAMILIES.values())}"
+            f"{label} has model_type {model_type!r} and architectures {architectures!r}; "
+            f"supported are {', '.join(supported_architectures())}"
         )
-    if family in _MULTIMODAL:
-        config, family = _text_config(config, family, label), f"{family}_text"
+    if model_type != family.model_type:
+        config = _text_config(config, family, label)
     if config.get("is_causal") is False:
         raise CheckpointError(f"{label}: is_causal is false, which is not supported in a target")
     return stack_spec(config, family, label)
 
 
-def _text_config(config: dict[str, Any], family: str, label: str) -> dict[str, Any]:
+def _text_config(config: dict[str, Any], family: Family, label: str) -> dict[str, Any]:
     refuse_keys(config, _SWITCHED_OFF, label)
     text = config.get("text_config")
     if not isinstance(text, dict):
         raise CheckpointError(f"{label}: text_config in config.json must be an object")
-    if text.get("model_type") not in (None, family, f"{family}_text"):
-        raise CheckpointError(f"{label}: text_config has model_type {text['model_type']!r}, not {family}_text")
+    if text.get("model_type") not in (None, config["model_type"], family.model_type):
+        raise CheckpointError(f"{label}: text_config has model_type {text['model_type']!r}, not {family.model_type}")
     if lost := [key for key in ("rope_parameters", "rope_scaling", "rope_theta") if config.get(key)]:
         raise CheckpointError(f"{label}: {lost[0]} in config.json has an effect only under text_config; move it there")
     return text | {key: config[key] for key in ("tie_word_embeddings",) if key in config}
 
 
-def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
+def stack_spec(config: dict[str, Any], family: Family, label: str) -> ModelSpec:
     refuse_keys(config, _SWITCHED_OFF, label)
-    for key, allowed in _FIXED.get(family, {}).items():
+    for key, allowed in family.fixed.items():
         if config.get(key) not in (None, *allowed):
             raise CheckpointError(f"{label}: {key} in config.json is {config[key]!r}; only {allowed[0]!r} is supported")
-    hybrid, dense = family.startswith("qwen3_5"), () if "moe" in family else ("intermediate_size",)
+    dense = () if family.experts else ("intermediate_size",)
     for key in _SIZES + dense + tuple(key for key in _OPTIONAL_SIZES if config.get(key) is not None):
         whole_number(config.get(key), key, label, low=1)
     parsed = _parse(config, family, label)
     if parsed.hidden_act != "silu":
         raise CheckpointError(f"{label}: hidden_act is {parsed.hidden_act!r}; only silu is supported")
-    recurrent = _recurrent_layers(parsed, hybrid, label)
-    experts = None if dense else _expert_spec(parsed, hybrid, label)
+    recurrent = _recurrent_layers(parsed, family.hybrid, label)
+    experts = _expert_spec(parsed, family, label) if family.experts else None
     needs_dense = experts is None or len(experts.layers) < parsed.num_hidden_layers
     heads, kv_heads = parsed.num_attention_heads, parsed.num_key_value_heads
     head_dim = getattr(parsed, "head_dim", None) or parsed.hidden_size // heads
@@ -156,8 +133,7 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
             f"and head_dim ({head_dim}) must be even"
         )
     positions = whole_number(parsed.max_position_embeddings, "max_position_embeddings", label, low=2)
-    rope = Rope.from_config(parsed, head_dim, label, partial=hybrid)
-    attention_bias = family != "qwen2" and bool(parsed.attention_bias)
+    rope = Rope.from_config(parsed, head_dim, label, partial=family.partial_rope)
     return ModelSpec(
         vocab_size=parsed.vocab_size,
         hidden_size=parsed.hidden_size,
@@ -169,17 +145,21 @@ def stack_spec(config: dict[str, Any], family: str, label: str) -> ModelSpec:
         eps=positive_number(parsed.rms_norm_eps, "rms_norm_eps", label),
         rope=rope,
         max_positions=max(positions, rope.stretched_to),
-        qk_norm=family.startswith("qwen3"),
-        qkv_bias=family == "qwen2" or attention_bias,
-        out_bias=attention_bias,
-        mlp_bias=family == "llama" and bool(parsed.mlp_bias),
+        qk_norm=family.qk_norm,
+        qkv_bias=_has_bias(parsed, family.qkv_bias),
+        out_bias=_has_bias(parsed, family.out_bias),
+        mlp_bias=_has_bias(parsed, family.mlp_bias),
         tied=bool(parsed.tie_word_embeddings),
-        norm_offset=float(hybrid),
-        output_gate=hybrid,
+        norm_offset=family.norm_offset,
+        output_gate=family.output_gate,
         recurrent=recurrent,
         delta=_delta_shape(parsed, label) if recurrent else None,
         experts=experts,
     )
+
+
+def _has_bias(parsed: Any, rule: bool | str) -> bool:
+    return rule if isinstance(rule, bool) else bool(getattr(parsed, rule, False))
 
 
 def _size(parsed: Any, key: str, label: str, high: int = _MAX_SIZE) -> int:
@@ -208,25 +188,29 @@ def _delta_shape(parsed: Any, label: str) -> DeltaShape:
     return shape
 
 
-def _expert_spec(parsed: Any, hybrid: bool, label: str) -> ExpertSpec:
+def _expert_spec(parsed: Any, family: Family, label: str) -> ExpertSpec:
     count = _size(parsed, "num_experts", label, 4096)
-    step, dense = (1, []) if hybrid else (_size(parsed, "decoder_sparse_step", label), parsed.mlp_only_layers)
+
+    def setting(key: str) -> Any:
+        return family.fixed[key][0] if key in family.fixed else getattr(parsed, key)
+
+    step = whole_number(setting("decoder_sparse_step"), "decoder_sparse_step", label, 1)
     return ExpertSpec(
-        layers=frozenset(range(step - 1, parsed.num_hidden_layers, step)) - set(dense),
+        layers=frozenset(range(step - 1, parsed.num_hidden_layers, step)) - set(setting("mlp_only_layers")),
         count=count,
         top=_size(parsed, "num_experts_per_tok", label, count),
         width=_size(parsed, "moe_intermediate_size", label),
-        shared_width=_size(parsed, "shared_expert_intermediate_size", label) if hybrid else 0,
-        normalise=hybrid or parsed.norm_topk_prob,
+        shared_width=_size(parsed, "shared_expert_intermediate_size", label) if family.shared_expert else 0,
+        normalise=setting("norm_topk_prob"),
     )
 
 
-def _parse(config: dict[str, Any], family: str, label: str) -> Any:
+def _parse(config: dict[str, Any], family: Family, label: str) -> Any:
     """`transformers` fills in the family's defaults and brings the old and new rope keys to one form."""
     keys = {key: value for key, value in copy.deepcopy(config).items() if key not in _NOT_PASSED_ON}
     keys["rope_parameters"] = rope_keys(config, label)
     try:
-        return AutoConfig.for_model(family, **keys)
+        return AutoConfig.for_model(family.model_type, **keys)
     except Exception as error:  # its validators raise many kinds
         raise CheckpointError(f"{label}: config.json is not valid: {' '.join(str(error).split())}") from None
 

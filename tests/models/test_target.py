@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dflash import Engine, KvCacheConfig, SamplingParams
+from dflash.models import families
 from dflash.models.views import run_target
 from tests.support import tiny
 from tests.support.oracles import plain, plain_model
@@ -106,3 +107,12 @@ def test_the_default_target_writes_what_transformers_does():
     assert out.token_ids == plain(tokenizer.backend.name_or_path, out.prompt_token_ids, 6)
     assert "sea" in out.text
     assert tokenizer.eos_ids == {2}
+
+
+def test_a_llama_like_family_is_one_entry(tmp_path, monkeypatch):
+    mistral = families.Family("mistral", "MistralForCausalLM", fixed={"sliding_window": (None,)})
+    monkeypatch.setattr(families, "FAMILIES", (*families.FAMILIES, mistral))
+    folder = tiny.write_target(tmp_path, "mistral", sliding_window=None)
+    (prompt,) = tiny.random_prompts([9])
+    (out,) = Engine(folder, draft=None, device="cpu").generate([prompt], SamplingParams(max_tokens=20))
+    assert out.token_ids == plain(folder, prompt, 20)

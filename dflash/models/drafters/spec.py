@@ -6,6 +6,7 @@ from typing import Any
 from dflash.config import MAX_BLOCK_SIZE
 from dflash.errors import CheckpointError
 from dflash.models.drafters.speculators import in_zlab_layout
+from dflash.models.families import QWEN3
 from dflash.models.spec import ModelSpec, positive_number, refuse_keys, stack_spec, whole_number
 from dflash.ops.attention import Mask
 
@@ -66,7 +67,7 @@ def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSp
         if key not in _HONOURED + _SWITCHED_OFF + _DFLASH2_KEYS * second:
             raise CheckpointError(f"{label}: dflash_config holds {key!r}, which is not supported")
 
-    stack = stack_spec(config | {"layer_types": None, "use_sliding_window": False}, "qwen3", label)
+    stack = stack_spec(config | {"layer_types": None, "use_sliding_window": False}, QWEN3, label)
     for key, mine, theirs in (
         ("hidden_size", stack.hidden_size, target.hidden_size),
         ("vocab_size", stack.vocab_size, target.vocab_size),
