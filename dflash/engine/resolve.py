@@ -39,7 +39,10 @@ UNSUPPORTED: dict[tuple[Feature, Feature], str] = {
     (Feature.DETERMINISTIC, Feature.HYBRID): _LEAVE_IT_OFF,
     (Feature.DETERMINISTIC, Feature.EXPERTS): _LEAVE_IT_OFF,
     (Feature.DETERMINISTIC, Feature.DFLASH2): _LEAVE_IT_OFF,
-    (Feature.DETERMINISTIC, Feature.VENDOR_GEMM): "it needs a CUDA device with Triton, in bfloat16 or float16",
+    (
+        Feature.DETERMINISTIC,
+        Feature.VENDOR_GEMM,
+    ): "it needs a CUDA device that runs the kernels, in bfloat16 or float16",
     (Feature.CONTEXT_PARALLEL, Feature.TREES): _USE_CHAINS,  # a tree's accepted rows would have to change ranks
     (Feature.HYBRID, Feature.TREES): _USE_CHAINS,  # a recurrent state follows one chain
 }

@@ -18,6 +18,7 @@ from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tensor_parallel import ShardedTarget, draft_part, sharded_drafter, target_part
 from dflash.models.tokenizer import Tokenizer
+from dflash.ops.dispatch import has_bfloat16
 from dflash.ops.packed import pack
 from dflash.parallel.group import ALONE, Group
 from dflash.parallel.world import own_gpu
@@ -137,12 +138,12 @@ def _check_token_maps(drafter: Drafter, label: str) -> None:
 
 
 def placement(options: EngineOptions) -> tuple[torch.dtype, torch.device]:
-    """Resolves "auto": CUDA in bfloat16 where there is a GPU, else the CPU in float32."""
+    """Resolves "auto": a GPU in bfloat16, or in float16 if it lacks that; without one, the CPU in float32."""
     device = torch.device(options.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu"))
     if device.type == "cuda":
         found = torch.cuda.device_count() if torch.cuda.is_available() else 0
         if (device.index or 0) >= found:
             raise OptionError(f"device is {options.device!r}, but torch sees {found} CUDA devices")
         device = torch.device("cuda", own_gpu() if device.index is None else device.index)
-    dtype = options.dtype.replace("auto", "bfloat16" if device.type == "cuda" else "float32")
-    return getattr(torch, dtype), device
+    auto = "float32" if device.type != "cuda" else "bfloat16" if has_bfloat16(device) else "float16"
+    return getattr(torch, options.dtype.replace("auto", auto)), device

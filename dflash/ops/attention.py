@@ -1,6 +1,6 @@
 """Attention of a pass's rows over a paged cache, which already holds those rows' own K/V."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.dispatch import op
+
+_GATHERED_VALUES = 2**26  # the torch form copies about so many values of K/V at a time
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     Storage past a request's last row, or before its window, may hold anything, NaN included.
     """
     if rows.uniform:
-        return _blocks(q, cache, rows, mask, max_keys)
+        return _blocks_in_groups(q, cache, rows, mask, max_keys)
     out = torch.full_like(q, torch.nan).flatten(1)
     for slot, start, end in rows.spans():
         out[start:end] = _chunk(q[start:end], cache, rows, slot, mask)
@@ -37,6 +39,20 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
 def _addresses(rows: Rows, slots: Tensor | int, keys: Tensor) -> Tensor:
     size = rows.layout.kernel_page_size
     return rows.table[slots, keys // size].long() * size + keys % size
+
+
+def _blocks_in_groups(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
+    """Takes a few requests at a time, which bounds the memory on a GPU that runs no kernels."""
+    size = max(1, _GATHERED_VALUES // max(1, max_keys * cache[:, 0].numel()))
+    if size >= len(rows.slots):
+        return _blocks(q, cache, rows, mask, max_keys)
+    parts = []
+    for first in range(0, len(rows.slots), size):
+        own = slice(first * rows.max_rows, (first + size) * rows.max_rows)
+        own_rows = replace(rows, slots=rows.slots[first : first + size], starts=rows.starts[: size + 1])
+        own_mask = replace(mask, ancestors=None if mask.ancestors is None else mask.ancestors[own])
+        parts.append(_blocks(q[own], cache, own_rows, own_mask, max_keys))
+    return torch.cat(parts)
 
 
 def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:

@@ -16,7 +16,7 @@ from dflash.cache.plan import CachePlan
 from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
 from dflash.models.pair import Pair
-from dflash.ops.dispatch import HAS_TRITON
+from dflash.ops.dispatch import has_kernels
 from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
 from dflash.runner.config import ResolvedConfig
@@ -101,10 +101,10 @@ class ModelRunner:
         self._has_peers = not mesh.replica.alone
         # Callers on any thread, with any stream of their own, must launch in one order.
         self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
-        if self.device.type == "cuda" and mesh.graphs:
+        # In a graph, the torch form of attention would read as many keys as the longest request can have.
+        if has_kernels(self.device) and mesh.graphs:
             self.graphs = CudaGraphs(self.device, graph_bytes)
-            if HAS_TRITON:  # the torch forms of prefill read their rows back to the host
-                self.prefill_sizes = padded_sizes(config.options.max_prefill_tokens, self.max_batch)
+            self.prefill_sizes = padded_sizes(config.options.max_prefill_tokens, self.max_batch)
 
     def launch(self, output: SchedulerOutput) -> Launched:
         """Decoding goes first, so that the device is busy while the host launches a long prefill kernel by kernel."""

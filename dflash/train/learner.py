@@ -16,7 +16,7 @@ from dflash.models.layers import DecoderLayer
 from dflash.models.loading.checkpoint import stored_tensors
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
-from dflash.ops.dispatch import HAS_TRITON
+from dflash.ops.dispatch import has_kernels
 from dflash.ops.rope import HeadSpec, Rotation, split_heads
 from dflash.train.attention import span_attention
 from dflash.train.batches import Batch
@@ -36,7 +36,7 @@ class Speedups:
     @classmethod
     def on(cls, device: torch.device, compile: bool | None, graph: bool, kernels: bool) -> "Speedups":
         """The torch form of attention reads sizes back to the host, so no graph can hold it."""
-        able = device.type == "cuda" and HAS_TRITON
+        able = has_kernels(device)
         return cls(able if compile is None else compile, able and graph and kernels, able and kernels)
 
 

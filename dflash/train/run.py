@@ -71,6 +71,7 @@ def train(
     checks.known_keys("option", options, [option.name for option in fields(TrainOptions)])
     given = TrainOptions(prompts, out, **options)  # type: ignore[arg-type]
     dtype, device = placement(EngineOptions(device=given.device, dtype=given.dtype))
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # float16 would need loss scaling
     team = Team(device)
     with ExitStack() as stack, torch.enable_grad(), contact() if team.size > 1 else nullcontext():
         if team.device.type == "cuda":

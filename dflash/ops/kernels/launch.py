@@ -1,6 +1,7 @@
-"""What all kernels share: programmatic dependent launch (PDL), and the size of the GPU."""
+"""What all kernels share: programmatic dependent launch (PDL), and what the GPU offers."""
 
 from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -20,17 +21,37 @@ def pdl_wait(PDL: tl.constexpr):
         gdc_launch_dependents()
 
 
+class Card(NamedTuple):
+    capability: int  # 90 for sm_90
+    sms: int
+    shared_bytes: int  # the most shared memory that one program may have
+
+
+# It counts as having few SMs, so that small tests take both the split and the unsplit paths.
+_INTERPRETER = Card(capability=0, sms=8, shared_bytes=227 * 1024)
+
+
 @cache
+def card_of(device: torch.device) -> Card:
+    """Launchers learn about the GPU only through the functions below, so `scripts/compile_kernels.py` can stand in."""
+    if device.type != "cuda":
+        return _INTERPRETER
+    own: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack a field
+    return Card(10 * own.major + own.minor, own.multi_processor_count, own.shared_memory_per_block_optin)
+
+
 def pdl_options(device: torch.device) -> dict[str, bool]:
     """Returns the launch keywords of a kernel that calls `pdl_wait`. PDL needs Hopper or later."""
-    able = device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 9
+    able = card_of(device).capability >= 90
     return {"PDL": able, "launch_pdl": able}
 
 
-@cache
 def sm_count(device: torch.device) -> int:
-    """The interpreter counts as having few SMs, so that small tests take both the split and the unsplit paths."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+    return card_of(device).sms
+
+
+def shared_bytes(device: torch.device) -> int:
+    return card_of(device).shared_bytes
 
 
 def cdiv(size: int, block: int) -> int:
