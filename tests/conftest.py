@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 
 import pytest
@@ -20,6 +21,15 @@ logging.disable_progress_bar()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 
+# A background job inherits SIGINT ignored, and would pass that on to the processes that tests interrupt.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# The tests of kernels and graphs need none of these, so a GPU's environment may lack them.
+NOT_FOR_THE_GPU = {
+    *("chardet", "datasets", "openpyxl", "pyarrow", "peft", "sentencepiece"),
+    *("fastapi", "openai", "prometheus_client", "pydantic", "starlette", "uvicorn"),
+}
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 8}
 
 
@@ -30,6 +40,23 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not torch.cuda.is_available():
         raise pytest.UsageError("torch sees no GPU")
+
+
+class ModuleThatMaySkip(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name in NOT_FOR_THE_GPU:
+                pytest.skip(f"needs {error.__cause__.name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    """Only `make test-gpu` skips such a module. Under `make test` a missing package is an error."""
+    if parent.config.getoption("--require-gpu"):
+        return ModuleThatMaySkip.from_parent(parent, path=module_path)
+    return None
 
 
 def pytest_runtest_setup(item):

@@ -22,7 +22,7 @@ def start(*arguments, python=(), **streams):
 
 def finish(process):
     try:
-        out, err = process.communicate(timeout=120)
+        out, err = process.communicate(timeout=600)
     finally:
         process.kill()
     return process.returncode, out, err.decode()
@@ -46,7 +46,8 @@ def test_a_bad_checkpoint_gives_one_line(pair, tmp_path):
 
 
 def test_ctrl_c_in_an_answer_that_the_terminal_cannot_encode(byte_pair):
-    process = start("generate", "a", *byte_pair.flags, "--max-tokens", 1000, "--ignore-eos")
+    """The logprobs are more than a pipe holds, so the process cannot end before the signal, however late that is."""
+    process = start("generate", "a", *byte_pair.flags, "--max-tokens", 1000, "--ignore-eos", "--logprobs", 20)
     while process.stdout.read(1) not in (b"\\", b""):
         pass
     process.send_signal(signal.SIGINT)

@@ -1,5 +1,6 @@
 """Commands on several ranks: one run file, one voice, one exit code, and a clear end when a rank is lost."""
 
+import fcntl
 import io
 import json
 import os
@@ -99,14 +100,15 @@ def test_replicas_of_two_ranks_each(flags, cli, tmp_path):
 
 def lose_a_rank(rank, victim, how, arguments):
     owner, calls = Learner if arguments[0] == "train" else Engine, count()
-    step = owner.step
+    step, alive = owner.step, os.open(__file__, os.O_RDONLY)
+    if how == "hangs" and rank != victim:
+        fcntl.flock(alive, fcntl.LOCK_SH)
 
     def fatal(*arguments):
         if next(calls) == 3 and rank == victim:
-            if how == "killed":
-                os.kill(os.getpid(), signal.SIGKILL)
-            signal.alarm(16)
-            signal.pause()
+            if how == "hangs":  # until the other rank has ended, however long that takes
+                fcntl.flock(alive, fcntl.LOCK_EX)
+            os.kill(os.getpid(), signal.SIGKILL)
         return step(*arguments)
 
     owner.step = fatal

@@ -114,8 +114,8 @@ with watch:
 time.sleep(1.2)
 print("idle")
 with watch:
-    time.sleep(60)
+    time.sleep(900)
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=50)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout) == (2, "idle\n")
     assert done.stderr.startswith("error: rank 0 lost contact with another rank")

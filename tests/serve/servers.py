@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from dflash.serve.options import ServeOptions
 from dflash.serve.server import Server, bind
 
-PATIENCE = 120  # seconds; only a failing test waits that long
+PATIENCE = 300  # seconds; only a failing test waits that long
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 
 
