@@ -134,6 +134,27 @@ def test_marks(form, monkeypatch, counts):
 
 
 @both_forms
+@both_dtypes
+def test_marks_on_and_between_the_tiles_of_a_long_chunk(form, dtype, monkeypatch):
+    bed = Bed(form, monkeypatch, dtype)
+    bed.cache.mark(*ints([(0, 0, 32, 4), (0, 1, 33, 5), (0, 2, 2, 6), (0, 3, 81, 7)]).T)
+    bed.run([1, 0], [33, 90])
+    for state, length in ((4, 32), (5, 33), (6, 2), (7, 81), (3, 90)):
+        bed.assert_state(state, 0, length)
+
+
+@both_forms
+def test_a_chunks_row_that_is_not_finite_reaches_only_what_follows_it(form, monkeypatch):
+    bed = Bed(form, monkeypatch)
+    bed.cache.mark(*ints([(0, 0, 37, 4)]).T)
+    rows = bed.texts[0][0][:70].clone()
+    rows[37, 0] = torch.nan
+    view = bed.cache.view(Rows(ints([0]), ints([0, 70]), bed.lengths, None, PageLayout(1, 1), 70, False))
+    assert view.recur(0, rows[None], bed.weights).isnan().any(1).tolist() == [False] * 37 + [True] * 33
+    assert [bool(bed.cache.states.matrices[state, 0].isnan().any()) for state in (4, 3)] == [False, True]
+
+
+@both_forms
 def test_a_slot_starts_from_a_snapshot_and_forgets_its_marks(form, monkeypatch):
     bed = Bed(form, monkeypatch)
     bed.cache.mark(*ints([(0, 0, 5, 4), (0, 1, 6, 5), (1, 0, 7, 7)]).T)

@@ -1,4 +1,4 @@
-"""One program holds one value head's matrix in registers, and walks a request's rows in tiles."""
+"""Gated DeltaNet for a step's blocks. One program holds one value head's matrix in registers."""
 
 import triton
 import triton.language as tl
@@ -6,15 +6,10 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.delta import DeltaWeights, Journal, States
-from dflash.ops.kernels.delta_tile import TILE, advanced, conv_inputs, convolve, delta_rule
+from dflash.ops.kernels.delta_prefill import scan_chunks as scan_chunks  # the op's kernel is sought here
+from dflash.ops.kernels.delta_tile import TILE, advanced, conv_inputs, convolve, delta_rule, next_save, store_rows
 from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
 from dflash.ops.kernels.norm import load_partials
-
-
-@triton.jit
-def _store_rows(at, x, row, stop, DIM, STRIDE):
-    d = tl.arange(0, x.shape[1])[None, :]
-    tl.store(at + row * STRIDE + d, x, (row < stop) & (d < DIM))
 
 
 @triton.jit
@@ -24,39 +19,23 @@ def _cells(DK, DV, BK, BV):
 
 
 @triton.jit
-def _next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS):
-    """The next save, in the order of rows and then of entries: after how many rows, its entry, and into which state.
-
-    The request's own state is entry `MARKS`, and so the last: until then its old tail can be read.
-    """
-    entry = tl.arange(0, MARKS)
-    due = tl.load(mark_positions + slot * MARKS + entry) - length
-    waiting = (due > 0) & (due <= count) & (due * (MARKS + 1) + entry > done * (MARKS + 1) + served)
-    first = tl.min(tl.where(waiting, due * (MARKS + 1) + entry, count * (MARKS + 1) + MARKS)).to(tl.int32)
-    served = first % (MARKS + 1)
-    marked = tl.load(mark_states + slot * MARKS + served % MARKS)
-    return first // (MARKS + 1), served, tl.where(served < MARKS, marked, own)
-
-
-@triton.jit
 def _save(matrices, tails, index, matrix, tail, DK, DV, BK, BV, CONV):
     """`index` counts heads from the start of the pool."""
     cell, in_matrix = _cells(DK, DV, BK, BV)
     tl.debug_barrier()  # other threads may still be reading the old tail
     tl.store(matrices + index * DV * DK + cell, matrix, in_matrix)
     row = tl.arange(0, tail.shape[0])[:, None]
-    _store_rows(tails + index * (CONV - 1) * (2 * DK + DV), tail, row, CONV - 1, 2 * DK + DV, 2 * DK + DV)
+    store_rows(tails + index * (CONV - 1) * (2 * DK + DV), tail, row, CONV - 1, 2 * DK + DV, 2 * DK + DV)
 
 
-@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_rows", "slots", "starts"])
+@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_rows", "slots"])
 def _mix(
-    projected, conv, a_log, dt_bias, norm, out, matrices, tails, of_slot, mark_positions, mark_states,
-    slots, starts, lengths, inputs, keys, updates, decays, layer, layers, most, all_rows, journal_rows, eps,
+    projected, conv, a_log, dt_bias, norm, out, matrices, tails, of_slot,
+    slots, inputs, keys, updates, decays, layer, layers, most, all_rows, journal_rows, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, CONV: tl.constexpr,
-    BK: tl.constexpr, BV: tl.constexpr, BT: tl.constexpr, BH: tl.constexpr, MARKS: tl.constexpr,
-    SPLITS: tl.constexpr, ONE_TILE: tl.constexpr, PDL: tl.constexpr,
+    BK: tl.constexpr, BV: tl.constexpr, SPLITS: tl.constexpr, ONE_TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With `starts` it saves states, and with a journal it fills that. Without `slots` it starts from zeros."""
+    """It changes no state, and fills the journal if there is one. Without `slots` it starts from zeros."""
     HEAD: tl.constexpr = 2 * DK + DV
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
     WIDTH: tl.constexpr = CHANNELS + HEADS * DV + 2 * HEADS
@@ -69,12 +48,7 @@ def _mix(
     scale = tl.load(norm + dv, dv < DV, other=0.0).to(tl.float32)
     pdl_wait(PDL)
 
-    start, count = request * most, most
-    if starts is not None:
-        start = tl.load(starts + request)
-        count = (tl.load(starts + request + 1) - start).to(tl.int32)
-        if count == 0:  # a request that pads would only copy the scratch state
-            return
+    start, stop = request * most, most
     projected += start * WIDTH
     out += (start * HEADS + head) * DV
     if slots is not None:
@@ -87,67 +61,50 @@ def _mix(
     else:
         matrix, tail = tl.zeros((BV, BK), tl.float32), tails
 
-    done, served = 0, -1
-    while served < MARKS:
-        if starts is not None:
-            stop, served, place = _next_save(
-                mark_positions, mark_states, slot, tl.load(lengths + slot), own, count, done, served, MARKS
-            )
-        else:
-            stop, served = count, served + MARKS + 1
-        for first in range(done, stop, TILE):
-            t = first + tl.arange(0, TILE)
-            row = t[:, None]
-            q, raw_q = convolve(
-                projected + q_at, conv + q_at, tail, row, stop, split_stride,
-                DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
-            )  # fmt: skip
-            k, raw_k = convolve(
-                projected + k_at, conv + k_at, tail + DK, row, stop, split_stride,
-                DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
-            )  # fmt: skip
-            v, raw_v = convolve(
-                projected + v_at, conv + v_at, tail + 2 * DK, row, stop, split_stride,
-                DV, BV, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
-            )  # fmt: skip
-            gates = projected + t.to(tl.int64) * WIDTH + CHANNELS
-            z = load_partials(gates[:, None] + head * DV + dv, split_stride, (row < stop) & (dv < DV), SPLITS)
-            beta = tl.sigmoid(load_partials(gates + HEADS * DV + head, split_stride, t < stop, SPLITS))
-            a = load_partials(gates + HEADS * DV + HEADS + head, split_stride, t < stop, SPLITS) + bias
-            g = tl.where(t < stop, speed * tl.where(a > 20, a, tl.log(1 + tl.exp(a))), 0.0)
+    for first in range(0, stop, TILE):
+        t = first + tl.arange(0, TILE)
+        row = t[:, None]
+        q, raw_q = convolve(
+            projected + q_at, conv + q_at, tail, row, stop, split_stride,
+            DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
+        )  # fmt: skip
+        k, raw_k = convolve(
+            projected + k_at, conv + k_at, tail + DK, row, stop, split_stride,
+            DK, BK, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
+        )  # fmt: skip
+        v, raw_v = convolve(
+            projected + v_at, conv + v_at, tail + 2 * DK, row, stop, split_stride,
+            DV, BV, WIDTH, HEAD, CHANNELS, CONV, SPLITS,
+        )  # fmt: skip
+        gates = projected + t.to(tl.int64) * WIDTH + CHANNELS
+        z = load_partials(gates[:, None] + head * DV + dv, split_stride, (row < stop) & (dv < DV), SPLITS)
+        beta = tl.sigmoid(load_partials(gates + HEADS * DV + head, split_stride, t < stop, SPLITS))
+        a = load_partials(gates + HEADS * DV + HEADS + head, split_stride, t < stop, SPLITS) + bias
+        g = tl.where(t < stop, speed * tl.where(a > 20, a, tl.log(1 + tl.exp(a))), 0.0)
 
-            # Zero times NaN is NaN, so a triangular product would carry a bad row to the rows before it.
-            q_size, k_size = tl.sum(q * q, 1), tl.sum(k * k, 1)
-            sound = q_size + k_size + tl.sum(v * v, 1) + beta - g < float("inf")
-            q = tl.where(sound[:, None], q * tl.rsqrt((q_size + 1e-6) * DK)[:, None], 0.0).to(raw_q.dtype)
-            k = tl.where(sound[:, None], k * tl.rsqrt(k_size + 1e-6)[:, None], 0.0).to(raw_k.dtype)
-            v = tl.where(sound[:, None], v, 0.0)
-            read, u = delta_rule(matrix, q, k, v, tl.where(sound, beta, 0.0), tl.where(sound, g, 0.0))
-            g = tl.where(sound, g, float("nan"))
+        # Zero times NaN is NaN, so a triangular GEMM would carry a bad row to the rows before it.
+        q_size, k_size = tl.sum(q * q, 1), tl.sum(k * k, 1)
+        sound = q_size + k_size + tl.sum(v * v, 1) + beta - g < float("inf")
+        q = tl.where(sound[:, None], q * tl.rsqrt((q_size + 1e-6) * DK)[:, None], 0.0).to(raw_q.dtype)
+        k = tl.where(sound[:, None], k * tl.rsqrt(k_size + 1e-6)[:, None], 0.0).to(raw_k.dtype)
+        v = tl.where(sound[:, None], v, 0.0)
+        read, u = delta_rule(matrix, q, k, v, tl.where(sound, beta, 0.0), tl.where(sound, g, 0.0))
+        g = tl.where(sound, g, float("nan"))
 
-            read = tl.trans(read)
-            unspoilt = tl.cumsum(g, 0) < float("inf")
-            inverse = tl.where(unspoilt, tl.rsqrt(tl.sum(read * read, 1) / DV + eps), float("nan"))
-            _store_rows(out, read * inverse[:, None] * scale * z * tl.sigmoid(z), row, stop, DV, HEADS * DV)
-            if inputs is not None:
-                entry = ((request * layers + layer) * HEADS + head) * journal_rows
-                _store_rows(inputs + entry * HEAD, raw_q, row, stop, DK, HEAD)
-                _store_rows(inputs + entry * HEAD + DK, raw_k, row, stop, DK, HEAD)
-                _store_rows(inputs + entry * HEAD + 2 * DK, raw_v, row, stop, DV, HEAD)
-                _store_rows(keys + entry * DK, k, row, stop, DK, DK)
-                _store_rows(updates + entry * DV, tl.trans(u), row, stop, DV, DV)
-                tl.store(decays + entry + t, g, t < stop)
-            if not ONE_TILE:
-                matrix = advanced(matrix, k, u, g)
-        done = stop
-        if starts is not None:
-            back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
-            channel = c + tl.where(c < DK, q_at, tl.where(c < 2 * DK, k_at - DK, v_at - 2 * DK))
-            latest = conv_inputs(
-                projected + channel, tail + c, stop + back + 1 - CONV, (back < CONV - 1) & (c < HEAD), split_stride,
-                WIDTH, HEAD, CONV, SPLITS,
-            )  # fmt: skip
-            _save(matrices, tails, (place * layers + layer) * HEADS + head, matrix, latest, DK, DV, BK, BV, CONV)
+        read = tl.trans(read)
+        unspoilt = tl.cumsum(g, 0) < float("inf")
+        inverse = tl.where(unspoilt, tl.rsqrt(tl.sum(read * read, 1) / DV + eps), float("nan"))
+        store_rows(out, read * inverse[:, None] * scale * z * tl.sigmoid(z), row, stop, DV, HEADS * DV)
+        if inputs is not None:
+            entry = ((request * layers + layer) * HEADS + head) * journal_rows
+            store_rows(inputs + entry * HEAD, raw_q, row, stop, DK, HEAD)
+            store_rows(inputs + entry * HEAD + DK, raw_k, row, stop, DK, HEAD)
+            store_rows(inputs + entry * HEAD + 2 * DK, raw_v, row, stop, DV, HEAD)
+            store_rows(keys + entry * DK, k, row, stop, DK, DK)
+            store_rows(updates + entry * DV, tl.trans(u), row, stop, DV, DV)
+            tl.store(decays + entry + t, g, t < stop)
+        if not ONE_TILE:
+            matrix = advanced(matrix, k, u, g)
 
 
 @triton.jit(do_not_specialize=["journal_rows"])
@@ -173,7 +130,7 @@ def _commit(
     back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
     done, served = 0, -1
     while served < MARKS:
-        stop, served, place = _next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS)
+        stop, served, place = next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS)
         for first in range(done, stop, TILE):
             t = first + tl.arange(0, TILE)
             row = t[:, None]
@@ -202,7 +159,7 @@ def _sizes(key_dim: int, value_dim: int, conv_size: int) -> dict[str, int]:
     wide, tall = max(16, next_power_of_2(key_dim)), max(16, next_power_of_2(value_dim))
     return {
         "DK": key_dim, "DV": value_dim, "CONV": conv_size,
-        "BK": wide, "BV": tall, "BT": next_power_of_2(conv_size - 1), "BH": next_power_of_2(2 * key_dim + value_dim),
+        "BK": wide, "BV": tall,
         "num_warps": 8 if tall >= 128 else 4, "num_stages": 1,
     }  # fmt: skip
 
@@ -221,18 +178,15 @@ def _launch(
     out = weights.conv.new_empty(all_rows, shape.value_heads * shape.value_dim)
     cache: tuple[Tensor | None, ...]
     if states and rows:
-        cache = (
-            states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
-            rows.slots.contiguous(), None if journal else rows.starts, rows.lengths,
-        )  # fmt: skip
+        cache = states.matrices, states.tails, states.of_slot, rows.slots.contiguous()
     else:
-        cache = None, weights.conv.new_zeros(shape.conv_size - 1, shape.head_channels), *[None] * 6
+        cache = None, weights.conv.new_zeros(shape.conv_size - 1, shape.head_channels), None, None
     _mix[shape.value_heads, requests](
         projected.contiguous(), weights.conv.permute(2, 1, 0).contiguous(),
         weights.a_log, weights.dt_bias, weights.norm, out, *cache, *(journal or [None] * 4),
         layer, states.matrices.shape[1] if states else 1, most, all_rows,
         journal.decays.shape[3] if journal else 0, weights.eps,
-        KEY_HEADS=shape.key_heads, HEADS=shape.value_heads, MARKS=states.mark_states.shape[1] if states else 1,
+        KEY_HEADS=shape.key_heads, HEADS=shape.value_heads,
         SPLITS=splits, ONE_TILE=journal is not None and most <= TILE.value,
         **_sizes(shape.key_dim, shape.value_dim, shape.conv_size), **pdl_options(out.device),
     )  # fmt: skip
@@ -245,10 +199,6 @@ def verify_blocks(
     return _launch(projected, weights, layer, states, rows, journal, len(rows.slots), rows.max_rows)
 
 
-def scan_chunks(projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows) -> Tensor:
-    return _launch(projected, weights, layer, states, rows, None, len(rows.slots), rows.max_rows)
-
-
 def scan_sequences(projected: Tensor, weights: DeltaWeights, sequences: int) -> Tensor:
     return _launch(projected, weights, 0, None, None, None, sequences, projected.shape[1] // sequences)
 
@@ -258,6 +208,7 @@ def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) 
     _commit[layers * heads, len(counts)](
         counts.contiguous(), states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
         rows.slots.contiguous(), rows.lengths, *journal, journal.decays.shape[3], MARKS=states.mark_states.shape[1],
+        BT=next_power_of_2(states.tails.shape[3]), BH=next_power_of_2(states.tails.shape[4]),
         **_sizes(key_dim, value_dim, states.tails.shape[3] + 1), **pdl_options(counts.device),
     )  # fmt: skip
 

@@ -1,6 +1,6 @@
 """The arithmetic of Gated DeltaNet for one value head and one tile of rows.
 
-Products take their operands in the model's dtype and sum in float32. The matrix is always the left operand, since
+GEMMs take their operands in the model's dtype and sum in float32. The matrix is always the left operand, since
 that side must be wide: so values, updates and outputs have a row's channels down a column.
 """
 
@@ -18,6 +18,27 @@ def _dot(a, b):
 
 
 @triton.jit
+def store_rows(at, x, row, stop, DIM, STRIDE):
+    d = tl.arange(0, x.shape[1])[None, :]
+    tl.store(at + row * STRIDE + d, x, (row < stop) & (d < DIM))
+
+
+@triton.jit
+def next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS):
+    """Finds the next save, in the order of rows and then of entries: its row count, its entry and its state.
+
+    The request's own state is entry `MARKS`, and so the last: until then its old tail can be read.
+    """
+    entry = tl.arange(0, MARKS)
+    due = tl.load(mark_positions + slot * MARKS + entry) - length
+    waiting = (due > 0) & (due <= count) & (due * (MARKS + 1) + entry > done * (MARKS + 1) + served)
+    first = tl.min(tl.where(waiting, due * (MARKS + 1) + entry, count * (MARKS + 1) + MARKS)).to(tl.int32)
+    served = first % (MARKS + 1)
+    marked = tl.load(mark_states + slot * MARKS + served % MARKS)
+    return first // (MARKS + 1), served, tl.where(served < MARKS, marked, own)
+
+
+@triton.jit
 def conv_inputs(column, tail, row, inside, split_stride, WIDTH, HEAD, CONV, SPLITS):
     """The convolution's inputs at a request's rows `row`, rounded as a tail holds them. Rows below 0 are its tail."""
     x = load_partials(column + row.to(tl.int64) * WIDTH, split_stride, inside & (row >= 0), SPLITS)
@@ -30,7 +51,7 @@ def convolve(projected, conv, tail, row, stop, split_stride, DIM, BLOCK, WIDTH, 
     """`DIM` channels from where the pointers stand. Returns the result and the rows' own inputs."""
     d = tl.arange(0, BLOCK)[None, :] + 0 * row
     inside = (row < stop) & (d < DIM)
-    mixed = tl.zeros((TILE, BLOCK), tl.float32)
+    mixed = tl.zeros((row.shape[0], BLOCK), tl.float32)
     for tap in tl.static_range(CONV):
         x = conv_inputs(projected + d, tail + d, row + tap + 1 - CONV, inside, split_stride, WIDTH, HEAD, CONV, SPLITS)
         mixed += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + d, d < DIM, other=0.0).to(tl.float32)
@@ -38,12 +59,14 @@ def convolve(projected, conv, tail, row, stop, split_stride, DIM, BLOCK, WIDTH, 
 
 
 @triton.jit
-def _inverse(upper):
-    """Of the identity plus a strict upper triangle, by joining diagonal blocks in pairs: a series would cancel."""
-    apart = tl.arange(0, TILE)[:, None] ^ tl.arange(0, TILE)[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -upper, 0.0))
-    for level in tl.static_range(1, 4):
-        inverse -= _dot(_dot(inverse, tl.where(apart >> level == 1, upper, 0.0)), inverse)
+def inverse_of_unit_triangle(strict, PRECISION: tl.constexpr):
+    """Inverts the identity plus a strict triangle, by joining diagonal blocks in pairs: a series would cancel."""
+    apart = tl.arange(0, strict.shape[0])[:, None] ^ tl.arange(0, strict.shape[0])[None, :]
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -strict, 0.0))
+    for level in tl.static_range(1, 6):
+        if 1 << level < strict.shape[0]:
+            joined = tl.dot(inverse, tl.where(apart >> level == 1, strict, 0.0), input_precision=PRECISION)
+            inverse -= tl.dot(joined, inverse, input_precision=PRECISION)
     return inverse
 
 
@@ -53,7 +76,7 @@ def delta_rule(matrix, q, k, v, beta, g):
     j, i = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     decayed = tl.cumsum(g, 0)
     between = tl.exp(tl.where(j <= i, decayed[None, :] - decayed[:, None], float("-inf")))
-    solver = _inverse(tl.where(j < i, _dot(k, tl.trans(k)) * between * beta[None, :], 0.0))
+    solver = inverse_of_unit_triangle(tl.where(j < i, _dot(k, tl.trans(k)) * between * beta[None, :], 0.0), "ieee")
     rounded, left = matrix.to(k.dtype), tl.exp(decayed)[None, :]
     errors = (tl.trans(v) - left * _dot(rounded, tl.trans(k))) * beta[None, :]
     u = _dot(errors.to(k.dtype), solver.to(k.dtype)).to(k.dtype)
