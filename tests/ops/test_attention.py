@@ -6,7 +6,7 @@ import torch
 
 from dflash.ops.address import PageLayout, Rows
 from dflash.ops.attention import Mask, paged_attention
-from tests.support.kernels import DEVICE, assert_near, both_dtypes, both_forms, ints, noise
+from tests.support.kernels import DEVICE, HALF, assert_near, both_dtypes, both_forms, ints, kernel, noise
 
 
 def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=None, padding=0):
@@ -75,6 +75,14 @@ def test_windows(form, is_causal, window, cached):
 def test_ragged_chunks(form, dtype):
     spans = [(0, 70), (100, 1), (17, 40), (0, 1)]
     assert_near(*attend(form(paged_attention), spans, (4, 2, 16), dtype, causal, Mask(), False), dtype)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dim", [16, 128, 256])
+def test_chunks_that_take_the_large_tiles(monkeypatch, dim):
+    monkeypatch.setattr("dflash.ops.kernels.attention.sm_count", lambda device: 1)
+    spans = [(150, 75), (0, 3), (64, 33)]
+    assert_near(*attend(kernel(paged_attention), spans, (3, 1, dim), HALF, causal, Mask(), False, padding=9), HALF)
 
 
 @both_forms

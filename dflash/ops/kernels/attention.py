@@ -13,21 +13,34 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.attention import Mask
-from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, sm_count
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, shared_bytes, sm_count
+from dflash.ops.kernels.ragged import ragged_tile
 
 MAX_SPLITS = 16
 FIXED_SPLITS = 8  # a batch-invariant pass cannot let the batch choose the number of splits
 
 
 @triton.jit
-def _ragged_tile(starts, requests, number, GROUP, BM):
-    """A tile's request, and its place in that. Request `r`'s tiles begin at `starts[r] * GROUP // BM + r`."""
-    low, high = requests * 0, requests
-    while low + 1 < high:
-        middle = (low + high) // 2
-        reached = tl.load(starts + middle) * GROUP // BM + middle <= number
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
-    return low, number - (tl.load(starts + low) * GROUP // BM).to(tl.int32) - low
+def _load_kv(keys, values, pages, key, held, KV_HEADS, DIM, PAGE, BD):
+    """`keys` and `values` point at one K/V head. Without `held`, every key exists."""
+    d = tl.arange(0, BD)[None, :]
+    page = tl.load(pages + key // PAGE) if held is None else tl.load(pages + key // PAGE, held, other=0)
+    at = (page.to(tl.int64) * (PAGE * KV_HEADS * DIM) + key % PAGE * (KV_HEADS * DIM))[:, None] + d
+    if held is None:
+        k, v = tl.load(keys + at), tl.load(values + at)
+    else:
+        live = held[:, None] & (d < DIM)
+        k, v = tl.load(keys + at, live, other=0.0), tl.load(values + at, live, other=0.0)
+    return k, v
+
+
+@triton.jit
+def _online_softmax(scores, v, scale, top, mass, acc):
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    mass = mass * decay + tl.sum(weights, 1)
+    return new_top, mass, tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
 
 
 @triton.jit(do_not_specialize=["requests", "tiles_each", "table_stride"])
@@ -35,16 +48,16 @@ def _attend(
     q, keys, values, out, lse, slots, starts, lengths, table, ancestors, requests, tiles_each, table_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-    WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, PDL: tl.constexpr,
+    WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, UNMASKED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`tiles_each` is 0 where the requests' rows differ in number."""
     pdl_wait(PDL)
-    number = tl.num_programs(0) - 1 - tl.program_id(0)  # a request's tiles with most keys start first
+    number = tl.num_programs(0) // KV_HEADS - 1 - tl.program_id(0) // KV_HEADS  # tiles with most keys start first
     if tiles_each > 0:
         request, tile = number // tiles_each, number % tiles_each
     else:
-        request, tile = _ragged_tile(starts, requests, number, GROUP, BM)
-    first, kv_head, split = tile * BM, tl.program_id(1), tl.program_id(2)
+        request, tile = ragged_tile(starts, requests, number, GROUP, BM)
+    first, kv_head, split = tile * BM, tl.program_id(0) % KV_HEADS, tl.program_id(1)
     start = tl.load(starts + request)
     count = (tl.load(starts + request + 1) - start).to(tl.int32)
     slot = tl.load(slots + request)
@@ -73,17 +86,22 @@ def _attend(
     top = tl.full((BM,), -1e30, tl.float32)  # finite, so that a tile with no key to see changes nothing
     mass = tl.zeros((BM,), tl.float32)
     acc = tl.zeros((BM, BD), tl.float32)
-    for base in range((begin // BN + split) * BN, end, SPLITS * BN):
+    pages, keys, values = table + slot * table_stride, keys + kv_head * DIM, values + kv_head * DIM
+    masked_from = begin // BN + split
+    if UNMASKED:  # most of a long context is seen by all rows of the tile
+        seen_by_all = cached + (first // GROUP if CAUSAL and ancestors is None else 0)
+        for base in range(split * BN, seen_by_all // BN * BN, SPLITS * BN):
+            k, v = _load_kv(keys, values, pages, base + tl.arange(0, BN), None, KV_HEADS, DIM, PAGE, BD)
+            scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+            top, mass, acc = _online_softmax(scores, v, scale, top, mass, acc)
+        masked_from += (seen_by_all // BN - split + SPLITS - 1) // SPLITS * SPLITS
+    for base in tl.range(masked_from * BN, end, SPLITS * BN, num_stages=1 if UNMASKED else None):
         key = base + tl.arange(0, BN)
         held = key < end
         if WINDOW:
             held &= key >= begin
-        page = tl.load(table + slot * table_stride + key // PAGE, held, other=0).to(tl.int64)
-        at = ((page * PAGE + key % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + d
-        live = held[:, None] & (d < DIM)
-        k = tl.load(keys + at, live, other=0.0)
-        v = tl.load(values + at, live, other=0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        k, v = _load_kv(keys, values, pages, key, held, KV_HEADS, DIM, PAGE, BD)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if WORLD > 1:
             key = (key // INTERLEAVE * WORLD + RANK) * INTERLEAVE + key % INTERLEAVE
         column = (key - cached)[None, :]
@@ -94,13 +112,7 @@ def _attend(
             seen &= (column < 0) | ((bits[:, None] >> (column & 63).to(tl.int64)) & 1 != 0)
         elif CAUSAL:
             seen &= column <= row[:, None]
-        scores = tl.where(seen, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_top[:, None])
-        decay = tl.exp2(top - new_top)
-        mass = mass * decay + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * decay[:, None], input_precision="ieee")
-        top = new_top
+        top, mass, acc = _online_softmax(tl.where(seen, scores, float("-inf")), v, scale, top, mass, acc)
 
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
@@ -125,20 +137,40 @@ def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.cons
     tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
 
 
-def _key_tiles(wide: bool) -> dict[str, int]:
-    return {"BN": 32 if wide else 64, "num_stages": 3}
+def _tiling(q: Tensor, kv_heads: int, rows: Rows) -> dict[str, int]:
+    """Blocks are bound by reading the keys, and prompts by arithmetic. `BN` decides the sums' bits, and `BM` not."""
+    count, heads, dim = q.shape
+    wide, lanes = q.element_size() * dim > 256, rows.max_rows * heads // kv_heads
+    usual = {"BM": 32 if wide else 64, "BN": 32 if wide else 64, "num_stages": 3}
+    if q.element_size() * dim > 512:  # float32 heads of 256 must fit the shared memory of a consumer card
+        return usual | {"BM": 16, "BN": 16, "num_stages": 2}
+    if rows.batch_invariant:
+        return usual
+    if rows.uniform and lanes <= 16:
+        return usual | {"BM": 16}
+    if q.dtype == torch.float32:
+        return usual
+    large_tiles = count * heads // 128
+    if not wide and not rows.uniform and large_tiles >= 1.5 * sm_count(q.device):
+        # With so few registers two programs share an SM, and one's softmax runs beside the other's GEMMs.
+        return {"BM": 128, "BN": 64, "num_stages": 2, "num_warps": 8, "maxnreg": 128}
+    if wide and not rows.uniform and large_tiles >= 0.75 * sm_count(q.device) and shared_bytes(q.device) > 192 * 1024:
+        return {"BM": 128, "BN": 64, "num_stages": 2, "num_warps": 8}
+    return usual | {"BM": 64, "num_stages": 2} if wide and lanes > 32 else usual
 
 
 def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
-    """The result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
+    """Returns the result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
     (count, heads, dim), kv_heads, requests, layout = q.shape, cache.shape[2], len(rows.slots), rows.layout
-    lanes, wide = rows.max_rows * heads // kv_heads, q.element_size() * dim > 256
-    tile = 16 if rows.uniform and lanes <= 16 and not rows.batch_invariant else 32 if wide else 64
+    tiling = _tiling(q, kv_heads, rows)
+    lanes, tile = rows.max_rows * heads // kv_heads, tiling["BM"]
     tiles_each = cdiv(lanes, tile) if rows.uniform else 0
     tiles = requests * tiles_each or cdiv(count * heads // kv_heads, tile)
     spare = 0 if rows.uniform else requests - 1  # a request may end inside a tile
     room = 2 * sm_count(q.device) // (tiles * kv_heads)
     splits = min(MAX_SPLITS, next_power_of_2(room + 1) // 2) if room else 1
+    if tile == 128:  # there are enough of these, and merging so many rows would cost more than it gains
+        splits = 1
     splits = FIXED_SPLITS if rows.batch_invariant else splits
 
     lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 or in_parts else None
@@ -146,11 +178,13 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
     parts = q.new_empty(count, heads * dim) if lse is None else q.new_empty(count, heads, splits, dim, dtype=dtype)
     shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, next_power_of_2(dim)), **pdl_options(q.device)}
     shared |= {"WORLD": layout.world, "RANK": layout.rank, "INTERLEAVE": layout.interleave}
-    _attend[tiles + spare, kv_heads, splits](
+    # Two loops could round differently, and which one takes a key depends on the chunks.
+    unmasked = shared["BD"] == dim and layout.world == 1 and not mask.window and not rows.batch_invariant
+    _attend[(tiles + spare) * kv_heads, splits](
         q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
         requests, tiles_each, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
-        WINDOW=mask.window or 0, BM=tile, **_key_tiles(wide), **shared,
+        WINDOW=mask.window or 0, UNMASKED=unmasked, **tiling, **shared,
     )  # fmt: skip
     return parts, lse
 
