@@ -12,10 +12,12 @@ from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wa
 SKINNY_ROWS = 64
 TILE = 64  # outputs for each program
 
+Scales = tuple[Tensor | None, Tensor | None]  # of FP8 operands: for each row of the input, and of the weight
+
 
 @triton.jit(do_not_specialize=["rows"])
 def _gemm(
-    x, weight, bias, out, rows,
+    x, weight, bias, x_scales, weight_scales, out, rows,
     N: tl.constexpr, K: tl.constexpr, SPAN: tl.constexpr, GATED: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -42,6 +44,11 @@ def _gemm(
             acc = tl.dot(tl.load(w_at + done, inside[None, :], other=0.0), xs, acc)
             if GATED:
                 up = tl.dot(tl.load(w_at + N * K + done, inside[None, :], other=0.0), xs, up)
+    if x_scales is not None:
+        row_scales = tl.load(x_scales + m, m < rows, other=0.0)[None, :]
+        acc *= tl.load(weight_scales + n, n < N, other=0.0)[:, None] * row_scales
+        if GATED:
+            up *= tl.load(weight_scales + N + n, n < N, other=0.0)[:, None] * row_scales
     if bias is not None:
         acc += tl.load(bias + n, n < tl.where(split == 0, N, 0), other=0.0).to(tl.float32)[:, None]
         if GATED:
@@ -65,7 +72,7 @@ def _uses_own_gemm(x: Tensor, weight: Tensor, batch_invariant: bool) -> bool:
     return (0 < len(x) <= SKINNY_ROWS or batch_invariant) and x.dtype == weight.dtype != torch.float32
 
 
-def _splits(weight: Tensor) -> int:
+def split_k_factor(weight: Tensor) -> int:
     """Returns the split-K factor that fills the GPU. Like the sums' bits, it follows the weight's shape alone."""
     outputs, inputs = weight.shape
     splits = 1
@@ -74,18 +81,27 @@ def _splits(weight: Tensor) -> int:
     return splits
 
 
-def _tiles(rows: int, outputs: int, span: int, gated: bool) -> dict[str, int]:
-    deep = span % 128 == 0 and not gated and rows <= 64
+def _tiles(rows: int, span: int, gated: bool, item_bytes: int) -> dict[str, int]:
+    shallow = 128 // item_bytes
+    deep = span % (2 * shallow) == 0 and not gated and rows <= 64
     stages = 3 if deep and rows > 32 else 4  # two programs must fit an SM's shared memory
-    return {"BM": min(max(16, next_power_of_2(rows)), 128), "BN": TILE, "BK": 128 if deep else 64, "num_stages": stages}
+    return {
+        "BM": min(max(16, next_power_of_2(rows)), 128),
+        "BN": TILE,
+        "BK": 2 * shallow if deep else shallow,
+        "num_stages": stages,
+    }
 
 
-def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool = False) -> Tensor:
+def launch_gemm(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: bool = False, scales: Scales = (None, None)
+) -> Tensor:
+    """Fills and returns `out` `[splits, rows, outputs]`."""
     splits, rows, outputs = out.shape
     span = x.shape[1] // splits
-    tiles = _tiles(rows, outputs, span, gated)
+    tiles = _tiles(rows, span, gated, x.element_size())
     _gemm[cdiv(outputs, tiles["BN"]), splits, cdiv(rows, tiles["BM"])](
-        x.contiguous(), weight, bias, out, rows,
+        x.contiguous(), weight, bias, *scales, out, rows,
         N=outputs, K=x.shape[1], SPAN=span, GATED=gated, **tiles, **pdl_options(x.device),
     )  # fmt: skip
     return out
@@ -94,22 +110,26 @@ def _run(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gated: boo
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
     if not _uses_own_gemm(x, weight, batch_invariant):
         return F.linear(x, weight, bias)[None]
-    return _run(x, weight, bias, x.new_empty(_splits(weight), len(x), len(weight), dtype=torch.float32))
+    return launch_gemm(x, weight, bias, x.new_empty(split_k_factor(weight), len(x), len(weight), dtype=torch.float32))
 
 
 def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
     width = len(weight) // 2
     if _uses_own_gemm(x, weight, batch_invariant):
-        return _run(x, weight, bias, x.new_empty(1, len(x), width), gated=True)[0]
-    both = F.linear(x, weight, bias)
-    out = both.new_empty(len(x), width)
-    _gate[len(x), cdiv(width, 2048)](both, out, N=width, BLOCK=2048, **pdl_options(x.device))
+        return launch_gemm(x, weight, bias, x.new_empty(1, len(x), width), gated=True)[0]
+    return gate(F.linear(x, weight, bias))
+
+
+def gate(both: Tensor) -> Tensor:
+    rows, width = len(both), both.shape[1] // 2
+    out = both.new_empty(rows, width)
+    _gate[rows, cdiv(width, 2048)](both, out, N=width, BLOCK=2048, **pdl_options(both.device))
     return out
 
 
 def logits(x: Tensor, weight: Tensor, batch_invariant: bool = False) -> Tensor:
     if _uses_own_gemm(x, weight, batch_invariant):
-        return _run(x, weight, None, x.new_empty(1, len(x), len(weight), dtype=torch.float32))[0]
+        return launch_gemm(x, weight, None, x.new_empty(1, len(x), len(weight), dtype=torch.float32))[0]
     if x.is_cuda and x.dtype == weight.dtype != torch.float32:
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return F.linear(x, weight).float()
