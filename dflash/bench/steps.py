@@ -101,7 +101,7 @@ def _time(
     params = replace(params, max_tokens=room, ignore_eos=True)
     with Engine.from_options(sized, pair) as engine:
         rows = engine.core.config.shapes[0].rows
-        if engine.core.config.options != sized:
+        if engine.options != sized:
             raise OptionError(f"a batch of {batch} does not fit the device: {engine.core.memory.notice}")
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()

@@ -104,7 +104,8 @@ class AsyncEngine:
 
     def abort(self, requests: Sequence[Request]) -> None:
         """Frees the requests that have not ended. Their listeners get a last piece."""
-        self._thread.send([Abort(request) for request in requests if not request.is_finished])
+        submitted = [request for request in requests if request.inbox is not None]
+        self._thread.send([Abort(request) for request in submitted if not request.is_finished])
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs `work` on one of the threads that tokenise."""

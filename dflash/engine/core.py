@@ -1,7 +1,6 @@
 """The engine's loop: schedule, launch, and process the step before."""
 
 import logging
-import traceback
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +9,12 @@ import torch
 
 from dflash.engine.inputs import InputProcessor
 from dflash.engine.turns import Turns
+from dflash.errors import DFlashError
 from dflash.models.pair import Pair
 from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
 from dflash.runner.memory import MemoryPlan
-from dflash.runner.pending import PendingStep
+from dflash.runner.pending import Contained, PendingStep
 from dflash.runner.runner import ModelRunner
 from dflash.scheduler.request import Failure, Request
 from dflash.scheduler.scheduler import Scheduler
@@ -69,34 +69,37 @@ class EngineCore:
         self.commands: deque[Command] = deque()
         self.turns = Turns()
         self._pending: list[PendingStep] = []
+        self._closed = False
         self._interrupted = False  # true while the state is changing, and so after an interrupt
 
     @property
     def has_work(self) -> bool:
         return bool(self.commands or self._pending or self._interrupted) or self.scheduler.has_work
 
-    def step(self) -> Exception | None:
-        """Runs the loop once. If a pass raised, only its requests fail, and an unexpected exception is returned."""
+    def step(self, contained: Contained = (torch.OutOfMemoryError,)) -> None:
+        """Runs the loop once. An exception that is not `contained` counts as an interrupt: no request is lost."""
         self.catch_up()
         try:
-            return self._step()
-        except Exception as error:  # outside any one pass, so the device's state is unknown
-            return self._fail_the_batch(error)
+            self._step(contained)
+        except contained as error:  # outside any one pass, so the device's state is unknown
+            self._fail_the_batch(error)
 
-    def _step(self) -> Exception | None:
+    def _step(self, contained: Contained) -> None:
         self._interrupted = True
         output = self.scheduler.schedule()
-        launched = self.runner.launch(output)
+        launched = self.runner.launch(output, contained)
         for pending in self._pending:  # the device works on the new step meanwhile
             for request, new in self.runner.wait_for(pending):
                 self.scheduler.update(request, new)
         self._pending = launched.pending
-        unexpected = [self._fail(failed.requests, failed.error) for failed in launched.failed]
+        for failed in launched.failed:
+            self._fail(failed.requests, failed.error)
         self._interrupted = False
-        return next(filter(None, unexpected), None)
 
     def catch_up(self) -> None:
         """Carries out the commands so far."""
+        if self._closed:
+            raise DFlashError("the engine is closed")
         self._recover()
         self._interrupted = True
         for _ in range(len(self.commands)):
@@ -120,26 +123,24 @@ class EngineCore:
             case AllowSteps(request, steps):
                 self.scheduler.allow_steps(request, steps)
 
-    def _fail_the_batch(self, error: Exception) -> Exception | None:
+    def _fail_the_batch(self, error: Exception) -> None:
         """With nothing running, the head of the queue fails, so that the same error cannot repeat for ever."""
         batch = list(self.scheduler.running) or list(self.scheduler.unfinished)[:1]
         self._recover()
         self._interrupted = True
-        unexpected = self._fail(batch, error)
+        self._fail(batch, error)
         self._interrupted = False
-        return unexpected
 
-    def _fail(self, requests: list[Request], error: Exception) -> Exception | None:
+    def _fail(self, requests: list[Request], error: Exception) -> None:
         self.runner.check_device()
-        traceback.clear_frames(error.__traceback__)  # they hold the pass's tensors
         if isinstance(error, torch.OutOfMemoryError):
             failure = Failure("out_of_memory", "the device ran out of memory; free some, or lower max_bytes")
             logger.warning("%s (%d requests failed)", failure.message, len(requests))
         else:
             failure = Failure("internal", f"a step raised {type(error).__name__}", error)
+            logger.error("%s (%d requests failed)", failure.message, len(requests), exc_info=error)
         for request in requests:
             self.scheduler.finish(request, "error", failure)
-        return failure.exception
 
     def warm_up(self, needs: SamplingNeeds) -> None:
         self.runner.warm_up(needs)
@@ -169,4 +170,4 @@ class EngineCore:
         self.runner.check_invariants(self.scheduler.kv_cache)
 
     def close(self) -> None:
-        """Releases what dropping the core would not."""
+        self._closed = True

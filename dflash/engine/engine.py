@@ -74,7 +74,7 @@ class Engine:
         policy: PolicyFactory | None = None,
     ) -> None:
         self._core: EngineCore | None = open_core(options, pair, proposer, policy)
-        self.options = options
+        self.options = self._core.config.options  # with the batch and the chunk size that fit the memory
         self._added: dict[int, AnswerReader] = {}  # the requests that `step` reports on
         self._inbox: set[Request] = set()  # those of them that have news
 
@@ -127,9 +127,15 @@ class Engine:
         """Queues a request and returns its id. `step` reports on it."""
         request = self.core.inputs.from_either(prompt, params, template_kwargs)
         request.inbox = self._inbox
-        self._added[request.id] = AnswerReader(request)
-        self.core.commands.append(Add(request))
-        return request.id
+        commands = self.core.commands
+        try:
+            self._added[request.id] = AnswerReader(request)
+            commands.append(Add(request))
+            return request.id
+        except BaseException:  # the caller gets no id, so nobody would wait for the request
+            self._added.pop(request.id, None)
+            commands.append(Abort(request))
+            raise
 
     def abort(self, request_id: int) -> None:
         """Frees the request's slot and pages; the next `step` gives its last piece. It may have ended."""
@@ -191,8 +197,7 @@ class Engine:
         self.close()
 
     def _step(self, read: list[tuple[AnswerReader, Cursor]]) -> list[Piece]:
-        if unexpected := self.core.step():
-            raise unexpected
+        self.core.step()
         pieces = []
         for request in sorted(self._inbox, key=lambda request: request.id):
             reader = self._added.get(request.id)

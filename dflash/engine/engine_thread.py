@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from dflash.engine.core import Add, Command, EngineCore, Stats, logger
+from dflash.engine.core import Abort, Add, Command, EngineCore, Stats, logger
 from dflash.engine.lockstep import LockstepCore
 from dflash.engine.outputs import AnswerReader
 from dflash.errors import DFlashError, RankError
 from dflash.request import Piece
 from dflash.scheduler.request import Request
 
+_CLOSED = "the engine is closed"
 _HEARTBEAT_SECONDS = 0.25  # an idle first rank must speak before the others time out
 
 Listener = Callable[[Piece | DFlashError], object]
@@ -82,7 +83,7 @@ class EngineThread:
             self._thread.join()
 
     def _run(self, core: EngineCore) -> None:
-        reason = "the engine is closed"
+        reason = _CLOSED
         try:
             while self._take_commands(core):
                 _deliver(core.turns.take(lambda: self._step(core)))
@@ -103,7 +104,10 @@ class EngineThread:
                 patience = _HEARTBEAT_SECONDS if self._ranks else None
                 self._changed.wait_for(lambda: self._commands or self._closing, patience)
             commands = [self._commands.popleft() for _ in range(len(self._commands))]
-            closing, self._stats_are_stale = self._closing, bool(commands)
+            if closing := self._closing:
+                self.stopped = _CLOSED if self.takes_calls else None
+                commands += map(Abort, self._subscriptions)  # the core may live on, in an `Engine`
+            self._stats_are_stale = bool(commands)
         if self._ranks:
             commands, closing = self._ranks.broadcast(commands, closing)
         if commands:
@@ -112,16 +116,16 @@ class EngineThread:
         return not closing
 
     def _step(self, core: EngineCore) -> list[Delivery]:
-        if unexpected := core.step():
-            logger.error("a step raised, and its requests have failed", exc_info=unexpected)
+        core.step(contained=(Exception,))  # no caller's signal handler can have raised it on this thread
         self._publish_stats(core)
         deliveries: list[Delivery] = []
         for request in self._inbox:
             subscription = self._subscriptions.get(request)
             if subscription and (request.is_finished or (subscription.incremental and subscription.reader.has_news())):
                 deliveries.append((subscription, subscription.reader.read()))
-                if request.is_finished:
-                    del self._subscriptions[request]
+        for request in self._inbox:
+            if request.is_finished:
+                self._subscriptions.pop(request, None)
         self._inbox.clear()
         return deliveries
 
@@ -144,4 +148,7 @@ def _deliver(deliveries: list[Delivery]) -> None:
 
 def _call_listeners(calls: list[tuple[Listener, Piece | DFlashError]]) -> None:
     for listener, news in calls:
-        listener(news)
+        try:
+            listener(news)
+        except Exception:  # the other requests of this step must get their pieces all the same
+            logger.exception("a listener raised")

@@ -20,6 +20,7 @@ from dflash.parallel.hosts import Hosts, number_of
 from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
 from dflash.runner.memory import MemoryPlan
+from dflash.runner.pending import Contained
 from dflash.scheduler.request import Request
 from dflash.speculation.policy import SpeculationPolicy
 from dflash.speculation.shapes import StepShape
@@ -58,11 +59,12 @@ class LockstepCore(EngineCore):
         if self.runner.graphs:  # this runs before the process group's own handler, which was registered earlier
             atexit.register(_close, weakref.ref(self))
 
-    def step(self) -> Exception | None:
+    def step(self, contained: Contained = ()) -> None:
+        """No exception can be contained here, because the other ranks may be waiting in a collective."""
         with self._mesh.watch:
             self.catch_up()
             self._mesh.hosts.numbers(_CALLS, self._history)
-            return self._step()  # an exception cannot be contained: the other ranks may be waiting in a collective
+            self._step(contained=())
 
     def broadcast(self, commands: list[Command], closing: bool) -> tuple[list[Command], bool]:
         """Gives every rank the first one's commands, and whether that one is closing."""
@@ -114,6 +116,7 @@ class LockstepCore(EngineCore):
             super().warm_up(needs)
 
     def close(self) -> None:
+        super().close()
         if self.runner.graphs:
             with self._mesh.watch:
                 self.runner.graphs.release()

@@ -30,7 +30,8 @@ def open_core(
 ) -> EngineCore:
     """If this fails, it leaves nothing allocated."""
     try:
-        return _open(options, pair, proposer, policy)
+        with torch.inference_mode(False):  # its tensors could not be written from another thread
+            return _open(options, pair, proposer, policy)
     except BaseException as error:
         # A traceback keeps its frames' variables alive, and with them the weights, as long as the caller keeps it.
         for cause in filter(None, (error, error.__context__)):

@@ -17,31 +17,37 @@ class Turns:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._queue: dict[int, bool] = {}  # by thread id, whether its work is shared; the first has the turn
-        self._working: int | None = None
+        self._inside: set[int] = set()
         self._turn_ended = threading.Condition()
 
     @property
     def is_mine(self) -> bool:
-        """Whether this thread is in the middle of its turn, as a signal handler may be."""
-        return self._working == threading.get_ident() and self._working in self._queue
+        """Whether this thread is inside `take`, as it can be for a signal handler."""
+        me = threading.get_ident()
+        return me in self._inside and me in self._queue
 
     def take(self, work: Callable[[], T], shared: bool = False) -> T:
         """Runs `work` while no other thread runs any."""
         me = threading.get_ident()
         if self.is_mine:
             raise DFlashError("the engine was called from inside one of its own calls, as by a signal handler")
+        # The queue's entry is removed twice, so that one interrupt cannot leave it there for the others to wait on.
         try:
-            self._queue[me] = shared
-            self._wait_for(lambda: next(iter(self._queue.copy())) == me)
-            with self._lock:
-                try:
-                    self._working = me
+            self._inside.add(me)
+            try:
+                self._wait_for(lambda: self._is_first(me, shared))
+                with self._lock:
                     return work()
-                finally:
-                    self._working = None
+            finally:
+                self._queue.pop(me, None)
         finally:
+            self._inside.discard(me)
             self._queue.pop(me, None)
             self._announce()
+
+    def _is_first(self, me: int, shared: bool) -> bool:
+        self._queue.setdefault(me, shared)
+        return next(iter(self._queue.copy())) == me
 
     def repeat_until(self, done: Callable[[], bool], work: Callable[[], object]) -> None:
         """One thread does the work for all that wait, and each leaves as soon as its own `done` is true."""

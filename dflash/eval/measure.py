@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from dflash import checks
 from dflash.engine.engine import Engine
-from dflash.errors import OptionError, PromptError, RankError
+from dflash.errors import DFlashError, OptionError, PromptError, RankError
 from dflash.eval.fingerprint import digest
 from dflash.eval.marks import mark_text
 from dflash.eval.pairing import pair_ids, require_same_settings
@@ -25,6 +25,7 @@ from dflash.parallel.replicas import Replicas
 from dflash.parallel.world import world_size
 from dflash.prompts import PromptRecord, load_prompts
 from dflash.request import Completion, SamplingParams
+from dflash.scheduler.request import NOT_FINITE
 
 Answers = dict[str, tuple[Turn, Completion]]
 
@@ -124,6 +125,8 @@ def _answer_all(engine: Engine, workload: Workload, label: str | None, job: str 
                     (added.pop(piece.request_id), piece.completion) for piece in engine.step() if piece.completion
                 ]
                 for turn, completion in ended:
+                    if completion.error not in (None, NOT_FINITE.message):  # it says nothing about the models
+                        raise DFlashError(completion.error)
                     answers[turn.id] = turn, completion
                     if following := workload.after(turn, completion.text):
                         waiting.appendleft(following)
@@ -165,9 +168,14 @@ def _beside(engine: Engine, workload: Workload, drafting: bool) -> Engine:
     longest = min(workload.longest, engine.max_seq_len)
     cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=longest, prefix_caching=False)
     options = replace(engine.options, max_seq_len=engine.max_seq_len, kv_cache=cache)
-    if drafting:
-        return Engine.from_options(options, engine.pair)
-    return Engine.from_options(replace(options, draft=None), replace(engine.pair, drafter=None))
+    pair = engine.pair
+    if not drafting:
+        options, pair = replace(options, draft=None), replace(pair, drafter=None)
+    second = Engine.from_options(options, pair)
+    if second.options != options:
+        second.close()
+        raise OptionError("speedup needs a second engine with the same batch, which does not fit; lower max_seq_len")
+    return second
 
 
 def _plain(engine: Engine, workload: Workload, answers: Answers, progress: bool, job: str | None) -> Speedup:

@@ -53,10 +53,16 @@ def measure_peaks(pair: Pair, mesh: Mesh, config: ResolvedConfig) -> Peaks:
         dummy_slot, max_keys = step.slot_table.dummy_slot, plan.max_seq_len + plan.step_rows
         bucket, shape = _largest_step(config)
         inputs = [upload(values, device) for values in PrefillInputs.of([], _largest_prefill(config), dummy_slot)]
-        peaks = Peaks(
-            _peak_of(partial(run_prefill, step, _EVERYTHING, max_keys, *inputs)),
-            _peak_of(partial(run_decode, step, shape, _EVERYTHING, max_keys, upload([dummy_slot] * bucket, device))),
-        )
+        slots = upload([dummy_slot] * bucket, device)
+        try:
+            peaks = Peaks(
+                _peak_of(partial(run_prefill, step, _EVERYTHING, max_keys, *inputs)),
+                _peak_of(partial(run_decode, step, shape, _EVERYTHING, max_keys, slots)),
+            )
+        except torch.OutOfMemoryError:
+            if not mesh.replica.alone:  # the others may be waiting in a collective
+                raise
+            peaks = Peaks(*[torch.cuda.mem_get_info()[1]] * 2)
     del step
     gc.collect()
     torch.cuda.empty_cache()

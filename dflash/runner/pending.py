@@ -15,6 +15,9 @@ from dflash.sampling.sampler import Logprobs
 from dflash.scheduler.request import NewTokens, Request
 from dflash.speculation.shapes import StepShape
 
+Contained = tuple[type[Exception], ...]
+"""The exceptions that fail only the requests of the pass that raised them. Any other leaves the loop."""
+
 
 class DeviceTimer:
     """Times the device's work, from its making to `stop`, without making the host wait."""

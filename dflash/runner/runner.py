@@ -1,5 +1,6 @@
 """The model runner: it owns the device's state, and turns the scheduler's output into launches."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -21,7 +22,7 @@ from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
 from dflash.runner.config import ResolvedConfig
 from dflash.runner.graphs import CudaGraphs, bucket_for, buckets
-from dflash.runner.pending import DeviceTimer, FailedStep, Launched, PendingStep
+from dflash.runner.pending import Contained, DeviceTimer, FailedStep, Launched, PendingStep
 from dflash.runner.prefill import PrefillInputs, PrefillSize, padded_sizes
 from dflash.runner.step import ModelStep
 from dflash.runner.transfer import Download, OutgoingResult, upload
@@ -98,7 +99,6 @@ class ModelRunner:
         self.prefill_sizes: list[PrefillSize] = []
         self._dummy_slot = self.step.slot_table.dummy_slot
         self._max_keys = plan.max_seq_len + plan.step_rows
-        self._has_peers = not mesh.replica.alone
         # Callers on any thread, with any stream of their own, must launch in one order.
         self._stream = torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
         # In a graph, the torch form of attention would read as many keys as the longest request can have.
@@ -106,15 +106,20 @@ class ModelRunner:
             self.graphs = CudaGraphs(self.device, graph_bytes)
             self.prefill_sizes = padded_sizes(config.options.max_prefill_tokens, self.max_batch)
 
-    def launch(self, output: SchedulerOutput) -> Launched:
+    def launch(self, output: SchedulerOutput, contained: Contained) -> Launched:
         """Decoding goes first, so that the device is busy while the host launches a long prefill kernel by kernel."""
         launched = Launched([], [])
         with self._on_device():
             self._update_tables(output)
             if output.decodes:
-                self._try(partial(self._decode, output.decodes), output.decodes, launched)
+                self._try(partial(self._decode, output.decodes), output.decodes, launched, contained)
             if output.chunks:
-                self._try(partial(self._prefill, output.chunks), [chunk.request for chunk in output.chunks], launched)
+                self._try(
+                    partial(self._prefill, output.chunks),
+                    [chunk.request for chunk in output.chunks],
+                    launched,
+                    contained,
+                )
         return launched
 
     def wait_for(self, pending: PendingStep) -> Iterable[tuple[Request, NewTokens]]:
@@ -157,15 +162,23 @@ class ModelRunner:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        with torch.no_grad(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        """One caller's modes must not reach the rows of another."""
+        kind = self.device.type
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
+            torch.cuda.stream(self._stream) if self._stream else nullcontext(),
+        ):
             yield
 
-    def _try(self, launch: Callable[[], PendingStep], requests: list[Request], launched: Launched) -> None:
+    def _try(
+        self, launch: Callable[[], PendingStep], requests: list[Request], launched: Launched, contained: Contained
+    ) -> None:
         try:
             launched.pending.append(launch())
-        except Exception as error:
-            if self._has_peers:  # they may be waiting in a collective of this pass
-                raise
+        except contained as error:
+            traceback.clear_frames(error.__traceback__)  # they hold the pass's tensors
             launched.failed.append(FailedStep(requests, error))
 
     def _update_tables(self, output: SchedulerOutput) -> None:

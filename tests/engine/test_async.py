@@ -45,7 +45,7 @@ def test_200_concurrent_calls_of_which_a_fifth_are_cancelled(pair, monkeypatch, 
     alone = pair.engine(max_batch=1)
     wanted = [trace(*alone.generate([prompts[number]], params[number])) for number in kept]
     batches, launch = [], ModelRunner.launch
-    monkeypatch.setattr(ModelRunner, "launch", lambda self, out: batches.append(len(out.decodes)) or launch(self, out))
+    monkeypatch.setattr(ModelRunner, "launch", lambda s, out, c: batches.append(len(out.decodes)) or launch(s, out, c))
 
     async def call(engine, number):
         if number % 2:
@@ -166,8 +166,30 @@ def test_calls_that_wait_and_later_ones_are_told_when_it_stops(pair, monkeypatch
             with pytest.raises(DFlashError, match=cause):
                 await asyncio.wait_for(call, PATIENCE)
         assert cause in engine.stopped
+        if cause == "closed":
+            assert_idle(engine.engine)
 
     asyncio.run(main())
+
+
+def test_a_listener_that_raises_keeps_no_other_from_its_pieces(pair, caplog):
+    async def program(engine):
+        ends = asyncio.Queue()
+        requests = engine.inputs.from_prompts(PROMPTS, SamplingParams(1))
+        engine.submit(requests, [lambda piece: (ends.put_nowait(piece), 1 / 0)] * 3)
+        return [(await ends.get()).completion.finish_reason for _ in requests]
+
+    assert run(pair, program) == ["length"] * 3
+    assert "a listener raised" in caplog.text
+
+
+def test_the_callers_torch_modes_change_nothing(pair):
+    with torch.inference_mode():
+        assert traces(run(pair, lambda engine: engine.generate(PROMPTS, PARAMS))) == solo(pair, PROMPTS, PARAMS)
+    params = SamplingParams(5, logprobs=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        under_autocast = pair.engine().generate(PROMPTS, params)
+    assert under_autocast == pair.engine().generate(PROMPTS, params)
 
 
 def test_an_engine_that_is_dropped_ends_its_thread(pair):

@@ -5,8 +5,9 @@ from collections import defaultdict
 import pytest
 import torch
 
-from dflash import SamplingParams
+from dflash import DFlashError, Engine, SamplingParams
 from dflash.cache.paged import PagedCache
+from dflash.eval import evaluate
 from dflash.models.target import Target
 from tests.support.lines import at_each_line
 from tests.support.oracles import assert_idle, drain, solo, trace, traces
@@ -26,7 +27,7 @@ def test_an_interrupt_at_any_line_of_the_host_loses_nothing(pair):
 
     def interrupt_once(frame):
         place = frame.f_code, frame.f_lineno
-        if armed and frame.f_code.co_name != "step" and place not in tried:
+        if armed and frame.f_code is not Engine.step.__code__ and place not in tried:
             tried.add(place)
             armed.clear()
             raise KeyboardInterrupt
@@ -99,7 +100,8 @@ def test_a_step_that_runs_out_of_memory_fails_its_batch_and_keeps_their_tokens(a
 
 
 @pytest.mark.parametrize("where", ["in a pass", "between passes"])
-def test_any_other_exception_reaches_the_caller_and_the_engine_lives(pair, monkeypatch, where):
+def test_any_other_exception_reaches_the_caller_and_loses_nothing(pair, monkeypatch, where):
+    """It may be a signal handler's, such as a timeout."""
     wanted, engine = solo(pair, PROMPTS, PARAMS), pair.engine()
     with monkeypatch.context() as patch:
         if where == "in a pass":
@@ -110,9 +112,15 @@ def test_any_other_exception_reaches_the_caller_and_the_engine_lives(pair, monke
         for call in (lambda: drain(engine), lambda: engine.generate(PROMPTS), lambda: [*engine.stream(PROMPTS[0])]):
             with pytest.raises(ZeroDivisionError):
                 call()
-    assert drain(engine)[number].error == "a step raised ZeroDivisionError"
+    assert trace(drain(engine)[number]) == wanted[0]
     assert traces(engine.generate(PROMPTS, PARAMS)) == wanted
     assert_idle(engine)
+
+
+def test_eval_does_not_take_running_out_of_memory_for_a_result(pair, monkeypatch):
+    failing(monkeypatch, torch.OutOfMemoryError("none left"), lambda rows: rows.uniform)
+    with pytest.raises(DFlashError, match="out of memory"):
+        evaluate(pair.engine(), ["abc"], PARAMS)
 
 
 @pytest.mark.gpu

@@ -9,6 +9,7 @@ import pytest
 
 from dflash import DFlashError, SamplingParams
 from dflash.models.target import Target
+from tests.support.lines import at_each_line
 from tests.support.oracles import assert_idle, drain, solo, trace, traces
 from tests.support.tiny import random_prompts
 
@@ -101,6 +102,23 @@ def test_a_stream_that_nobody_reads_stops_and_can_go_on(pair, max_batch):
     assert next(stream).completion is None
     assert trace([*stream][-1].completion) == wanted[0]
     assert_idle(engine)
+
+
+def test_a_signal_handler_that_asks_for_stats_while_its_thread_waits_its_turn(pair, monkeypatch):
+    engine, stepping, asked = pair.engine(), threading.Event(), threading.Event()
+    in_every_pass(monkeypatch, lambda tokens: (stepping.set(), asked.wait(PATIENCE)))
+
+    def handler(frame):
+        if engine.core.turns.is_mine and not asked.is_set():
+            engine.stats()
+            asked.set()
+
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(engine.generate, PROMPTS[:1], PARAMS)
+        assert stepping.wait(PATIENCE)
+        with at_each_line(handler, "dflash.engine.turns"):
+            engine.check_invariants()
+        assert traces(other.result(PATIENCE)) == solo(pair, PROMPTS[:1], PARAMS)
 
 
 def test_calls_from_inside_a_step_as_a_signal_handler_makes_them(pair, monkeypatch):

@@ -82,14 +82,14 @@ class Valve:
         self._step, engine.core.step = engine.core.step, self
         self.steps, self.error = float("inf"), None
 
-    def __call__(self):
+    def __call__(self, **keywords):
         if self.error:
             raise self.error
         if self.steps <= 0:
             time.sleep(0.005)
             return None
         self.steps -= 1
-        return self._step()
+        return self._step(**keywords)
 
     def open(self):
         self.steps = float("inf")
