@@ -123,6 +123,13 @@ class EngineOptions:
     trust_special_tokens: bool = option(
         False, "Read a control token's spelling inside a message as that token, and not as text.", checks.flag
     )
+    draft_quantization: str | None = option(
+        "auto",
+        "fp8, or auto (default): FP8 under --speculation auto, where the GPU has it and it is faster.",
+        checks.choice,
+        ("auto", "fp8"),
+        none_help="Run the drafter as it is stored.",
+    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)

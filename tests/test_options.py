@@ -54,6 +54,7 @@ BAD = {
         "tensor_parallel": [0],
         "context_parallel": [0],
         "trust_special_tokens": ["yes"],
+        "draft_quantization": ["int8", True],
     },
 }
 

@@ -100,14 +100,14 @@ def _time(
     prompts = [generator.choices(range(spec.vocab_size), k=context) for _ in range(batch)]
     params = replace(params, max_tokens=room, ignore_eos=True)
     with Engine.from_options(sized, pair) as engine:
-        rows = engine.core.config.shapes[0].rows
+        rows, fp8_bytes = engine.core.config.shapes[0].rows, engine.core.config.proposer.extra_bytes
         if engine.options != sized:
             raise OptionError(f"a batch of {batch} does not fit the device: {engine.core.memory.notice}")
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         seconds = list(_steady_steps(engine, prompts, params, steps))
         caches = sum(pool.bytes for pool in engine.stats().pools)
-        overhead = _peak_gpu_bytes() - caches - _weight_bytes(pair) if on_gpu else None
+        overhead = _peak_gpu_bytes() - caches - _weight_bytes(pair) - fp8_bytes if on_gpu else None
         for number in range(batch):
             engine.abort(number)
         first_token = 1e3 * cold_first_token_seconds(engine, context, params) if batch == 1 else None
@@ -116,6 +116,7 @@ def _time(
     floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(
         pair, context, options.context_parallel
     )
+    floor_bytes -= fp8_bytes * (itemsize - 1)
     recurrent = None
     if delta := spec.delta:
         layers = spec.recurrent_layers

@@ -64,7 +64,7 @@ class EngineCore:
         self.pair, self.memory, self.config, self.plan = pair, memory, memory.config, memory.cache
         options = self.config.options
         self.runner = ModelRunner(pair, self.config, self.plan, mesh, policy, memory.graph_bytes)
-        self.scheduler = Scheduler(self.plan, options.max_batch, options.max_prefill_tokens)
+        self.scheduler = Scheduler(self.plan, options.max_batch, options.max_prefill_tokens, self.config.break_even)
         self.inputs = InputProcessor(pair.tokenizer, self.config.target.vocab_size, self.plan.max_seq_len)
         self.commands: deque[Command] = deque()
         self.turns = Turns()

@@ -1,5 +1,6 @@
 """Resolves options against a pair and a device. Every combination that the engine refuses is in the table here."""
 
+from dataclasses import replace
 from enum import Enum
 
 import torch
@@ -8,7 +9,7 @@ from dflash.config import MAX_BLOCK_SIZE, EngineOptions
 from dflash.errors import OptionError
 from dflash.models.drafters.spec import DraftSpec
 from dflash.models.spec import ModelSpec
-from dflash.ops.dispatch import can_be_batch_invariant
+from dflash.ops.dispatch import can_be_batch_invariant, has_fp8
 from dflash.runner.config import ResolvedConfig
 from dflash.speculation.dflash import DFlashProposerSpec
 from dflash.speculation.proposer import NULL_PROPOSER, ProposerSpec
@@ -26,6 +27,8 @@ class Feature(Enum):
     EXPERTS = "a target with experts"
     DFLASH2 = "a DFlash 2 drafter"
     VENDOR_GEMM = "the CPU or float32"
+    FP8_DRAFTER = 'draft_quantization="fp8"'
+    NO_FP8_CORES = "a GPU before Ada"
 
 
 _USE_CHAINS = "use speculation='auto' or 'chain'"
@@ -45,7 +48,11 @@ UNSUPPORTED: dict[tuple[Feature, Feature], str] = {
     ): "it needs a CUDA device that runs the kernels, in bfloat16 or float16",
     (Feature.CONTEXT_PARALLEL, Feature.TREES): _USE_CHAINS,  # a tree's accepted rows would have to change ranks
     (Feature.HYBRID, Feature.TREES): _USE_CHAINS,  # a recurrent state follows one chain
+    (Feature.FP8_DRAFTER, Feature.NO_FP8_CORES): "leave draft_quantization at auto",
 }
+
+# An FP8 GEMM takes one more launch, to quantise its input. A smaller drafter does not read enough to make up for that.
+_LEAST_FP8_BYTES = 256 * 2**20
 
 
 def resolve(
@@ -57,14 +64,20 @@ def resolve(
     proposer: ProposerSpec | None = None,
 ) -> ResolvedConfig:
     """The specs are those of one rank's part. A `proposer` stands in for the one that the options choose."""
-    proposer = proposer or proposer_for(options, draft)
+    leaner = None
+    if proposer is None:
+        proposer = proposer_for(options, draft)
+        if faster := _faster_in_fp8(proposer, options, dtype, device):
+            proposer, leaner = faster, proposer
     features = _features_of_options(options) | _features_of_models(target, draft)
     if not can_be_batch_invariant(dtype, device):
         features.add(Feature.VENDOR_GEMM)
+    if device.type == "cuda" and not has_fp8(device):
+        features.add(Feature.NO_FP8_CORES)
     if not proposer.max_depth:
-        features.discard(Feature.TREES)
+        features -= {Feature.TREES, Feature.FP8_DRAFTER}
     _require_supported(features)
-    config = ResolvedConfig(options, target, proposer, _shapes(options, proposer, features), dtype, device)
+    config = ResolvedConfig(options, target, proposer, _shapes(options, proposer, features), dtype, device, leaner)
     config.cache_planner()  # refuses bad sizes
     return config
 
@@ -77,7 +90,19 @@ def check_options(options: EngineOptions) -> None:
 def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpec:
     if draft is None:
         return NULL_PROPOSER
-    return DFlashProposerSpec(draft, options.block_size or draft.block_size)
+    block_size, fp8 = options.block_size or draft.block_size, options.draft_quantization == "fp8"
+    return DFlashProposerSpec(draft, block_size, fp8, head_ranks=options.tensor_parallel)
+
+
+def _faster_in_fp8(
+    proposer: ProposerSpec, options: EngineOptions, dtype: torch.dtype, device: torch.device
+) -> ProposerSpec | None:
+    """Only `speculation="auto"` may change `emitted` for speed: the other modes measure the drafter as it is stored."""
+    is_allowed = options.draft_quantization == options.speculation == "auto" and not options.deterministic
+    if not (isinstance(proposer, DFlashProposerSpec) and is_allowed and dtype != torch.float32 and has_fp8(device)):
+        return None
+    quantised = replace(proposer, fp8=True)
+    return quantised if quantised.extra_bytes >= _LEAST_FP8_BYTES else None
 
 
 def _features_of_options(options: EngineOptions) -> set[Feature]:
@@ -86,6 +111,7 @@ def _features_of_options(options: EngineOptions) -> set[Feature]:
         Feature.TREES: options.speculation == "tree" or options.tree_size is not None,
         Feature.TENSOR_PARALLEL: options.tensor_parallel > 1,
         Feature.CONTEXT_PARALLEL: options.context_parallel > 1,
+        Feature.FP8_DRAFTER: options.draft_quantization == "fp8",
     }
     return {feature for feature, is_present in present.items() if is_present}
 

@@ -18,7 +18,7 @@ def first_difference(
     at = shared_length(answer, expected)
     if at == min(len(answer), len(expected)):
         return None
-    tokens = torch.tensor([[*prompt, *answer[:at]]], device=target.head_weight.device)
+    tokens = torch.tensor([[*prompt, *answer[:at]]], device=target.device)
     logits = target.logits(run_target(target, tokens)[0][-1:])[0]
     margin = float(logits[expected[at]] - logits[answer[at]])
     return Difference(at, answer[at], expected[at], margin if math.isfinite(margin) else None)

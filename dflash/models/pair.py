@@ -18,7 +18,7 @@ from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tensor_parallel import ShardedTarget, draft_part, sharded_drafter, target_part
 from dflash.models.tokenizer import Tokenizer
-from dflash.ops.dispatch import has_bfloat16
+from dflash.ops.dispatch import drafter_dtype, has_bfloat16
 from dflash.ops.packed import pack
 from dflash.parallel.group import ALONE, Group
 from dflash.parallel.world import own_gpu
@@ -33,11 +33,11 @@ class Pair:
 
     @property
     def device(self) -> torch.device:
-        return self.target.head_weight.device
+        return self.target.device
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.target.head_weight.dtype
+        return self.target.dtype
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,13 @@ class PairSpec:
         wholes = (target, drafter) if ranks.alone else stored.on_meta()
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
+            own = drafter_dtype(dtype, device) if module is drafter else dtype
             if module and source:
                 whole = wholes[module is drafter]
                 shard = Shard(whole, ranks) if whole and whole.spec != module.spec else None
-                load_weights(module, source, dtype, device, shard)
+                load_weights(module, source, own, device, shard)
             elif module:
-                random_weights(module, dtype, device, seed)
+                random_weights(module, own, device, seed)
             if module is drafter and drafter and source:
                 _check_token_maps(drafter, source.label)
         if drafter:

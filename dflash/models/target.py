@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from dflash.models.layers import DecoderLayer, Norm, View
 from dflash.models.linear import Linear
 from dflash.models.spec import ModelSpec
+from dflash.ops.dispatch import drafter_dtype
+
+_FIRST_NORM = "layers.0.input_layernorm.weight"
 
 
 class Target(nn.Module):
@@ -27,14 +30,23 @@ class Target(nn.Module):
     def head_weight(self) -> Tensor:
         return self.head.weight
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of the activations, whatever the format of the weights."""
+        return self.get_parameter(_FIRST_NORM).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_parameter(_FIRST_NORM).device
+
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embed_tokens.look_up(tokens)
 
     def logits(self, hidden: Tensor, batch_invariant: bool = False) -> Tensor:
-        return self.head.logits(hidden, batch_invariant)
+        return self.head.logits(hidden.to(self.dtype), batch_invariant)
 
     def argmax(self, hidden: Tensor, batch_invariant: bool = False) -> Tensor:
-        return self.head.argmax(hidden, batch_invariant)
+        return self.head.argmax(hidden.to(self.dtype), batch_invariant)
 
     def forward(self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
         """Maps `[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.
@@ -51,4 +63,4 @@ class Target(nn.Module):
         hidden, _ = self.norm(branch, residual)
         outputs[len(self.layers) - 1] = hidden
         features = torch.cat([outputs[tap] for tap in taps], dim=-1) if taps else hidden[:, :0]
-        return hidden, features.to(self.head_weight.dtype)
+        return hidden, features.to(drafter_dtype(self.dtype, tokens.device))

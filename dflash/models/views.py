@@ -80,7 +80,7 @@ def _positions(tokens: Tensor) -> Tensor:
 
 def run_target(target: Target, tokens: Tensor, taps: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
     """`[sequences, length]` to final hidden states and features, each `[sequences * length, width]`."""
-    return target(tokens.flatten(), _positions(tokens), CausalView(len(tokens), target.head_weight.dtype), taps)
+    return target(tokens.flatten(), _positions(tokens), CausalView(len(tokens), target.dtype), taps)
 
 
 def run_drafter(

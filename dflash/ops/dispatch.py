@@ -17,7 +17,7 @@ from torch import Tensor
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_AMPERE = 80
+_AMPERE, _ADA = 80, 89
 
 
 @cache
@@ -61,6 +61,23 @@ def has_bfloat16(device: torch.device) -> bool:
     """Tells whether a GPU computes in bfloat16 natively. Before Ampere, torch only emulates it."""
     with torch.cuda.device(device):
         return torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+@cache
+def drafter_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Returns the drafter's type beside a target in `dtype`. Drafters train in bfloat16, and overflow in float16."""
+    lacks_bfloat16 = device.type == "cuda" and torch.cuda.is_available() and not has_bfloat16(device)
+    return torch.bfloat16 if dtype == torch.float16 and not lacks_bfloat16 else dtype
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Tells whether the kernels run on a device, and find FP8 tensor cores there."""
+    if not has_kernels(device):
+        return False
+
+    from dflash.ops.kernels.launch import card_of
+
+    return not torch.cuda.is_available() or card_of(device).capability >= _ADA
 
 
 def use_kernel(tensor: Tensor) -> bool:

@@ -8,8 +8,11 @@ from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
 from dflash.cache.plan import CachePlanner
 from dflash.config import EngineOptions
 from dflash.models.spec import ModelSpec
+from dflash.ops.dispatch import drafter_dtype
 from dflash.speculation.proposer import ProposerSpec
 from dflash.speculation.shapes import StepShape
+
+_ATTENTION_EFFICIENCY = 0.8  # its arithmetic's speed over that of the rest of a layer, on an H100
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class ResolvedConfig:
     shapes: tuple[StepShape, ...]  # smallest first; there are several only where the policy is to choose
     dtype: torch.dtype
     device: torch.device
+    leaner_proposer: ProposerSpec | None = None  # takes the place of `proposer` where memory is short
 
     @property
     def step_tokens(self) -> int:
@@ -37,9 +41,23 @@ class ResolvedConfig:
         delta, layers = self.target.delta, self.target.recurrent_layers
         return delta.journal_bytes(layers, self.step_rows, self.dtype.itemsize) if delta else 0
 
+    @property
+    def break_even(self) -> float:
+        """The position in a prompt at which a token's attention takes as long as its GEMMs."""
+        spec = self.target
+        widths = spec.attention_layers * 2 * (spec.heads + spec.kv_heads) * spec.head_dim
+        if delta := spec.delta:
+            widths += spec.recurrent_layers * (delta.channels + 2 * delta.value_heads * delta.value_dim)
+        experts = spec.experts
+        inner = experts.top * experts.width + experts.shared_width if experts else spec.intermediate_size
+        weights = (widths + spec.layers * 3 * inner) * spec.hidden_size
+        per_key = spec.attention_layers * 2 * spec.heads * spec.head_dim / self.options.context_parallel
+        return _ATTENTION_EFFICIENCY * weights / per_key
+
     def cache_groups(self) -> list[CacheGroup]:
         """Lists the groups in the order in which `pool_ratio` and `stats()` have them."""
         target, dtype = self.target, str(self.dtype).removeprefix("torch.")
+        proposers = str(drafter_dtype(self.dtype, self.device)).removeprefix("torch.")
         attention = CacheGroup(
             name="target",
             kind=CacheKind.FULL_ATTENTION,
@@ -50,7 +68,7 @@ class ResolvedConfig:
             head_dim=target.head_dim,
             ranks=self.options.context_parallel,
         )
-        groups = [attention, *self.proposer.cache_groups(dtype)]
+        groups = [attention, *self.proposer.cache_groups(proposers)]
         if target.delta:
             layers = target.recurrent_layers
             size = target.delta.state_bytes(layers, self.dtype.itemsize)

@@ -1,7 +1,7 @@
 """Divides the device's free memory between the pools of the KV cache and the reserve in which passes run."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import psutil
@@ -21,6 +21,7 @@ _FRAGMENTATION = 1.25  # the allocator holds more than its tensors need
 _LIBRARY_BYTES = 256 * 2**20  # the kernels' code, and cuBLAS's workspaces
 _BUCKET_BYTES = 48 * 2**20  # the driver's own copy of a bucket's graphs
 _SMALLEST_CHUNK = 256
+_AMPLE_CONTEXT = 32768  # memory goes to a faster proposer only where this much context is left
 
 
 class DoesNotFitError(OptionError):
@@ -56,6 +57,9 @@ def plan_memory(
         return _plan_for_cpu(config, free)
     planner = config.cache_planner()
     peaks = estimate_peaks(config)
+    ample = _needed(config, min(planner.empty.max_seq_len, _AMPLE_CONTEXT)) / GPU_CACHE_SHARE
+    if config.leaner_proposer and _room(config, free, peaks) < ample:
+        config = replace(config, proposer=config.leaner_proposer, leaner_proposer=None)
     # Measuring compiles kernels that may never be used. It is left out where even twice the reserve changes nothing.
     wanted = config.options.kv_cache.max_bytes or planner.typical_bytes() / GPU_CACHE_SHARE
     if measure is None or wanted <= _room(config, free, peaks) - reserve_bytes(config, peaks):
@@ -77,7 +81,8 @@ def _graph_bytes(config: ResolvedConfig, peaks: Peaks) -> int:
 
 def _room(config: ResolvedConfig, free: int, peaks: Peaks) -> int:
     """Returns the bytes that are left for the pools."""
-    return free - reserve_bytes(config, peaks) - config.options.max_batch * config.journal_bytes
+    journal = config.options.max_batch * config.journal_bytes
+    return free - config.proposer.extra_bytes - reserve_bytes(config, peaks) - journal
 
 
 def _needed(config: ResolvedConfig, context: int) -> int:

@@ -5,12 +5,14 @@ whatever is freed here is safe to reuse, since the device runs its work in order
 """
 
 import heapq
+import math
 from collections import OrderedDict
 
 from dflash.cache.plan import CachePlan
 from dflash.request import FinishReason
 from dflash.scheduler.kv_cache_manager import KVCacheManager
 from dflash.scheduler.output import Chunk, SchedulerOutput
+from dflash.scheduler.prefill_budget import PrefillBudget
 from dflash.scheduler.request import Failure, NewTokens, Request
 
 # With a backlog, requests start in groups of this share of the batch: a prefill pass costs much the same for one
@@ -21,7 +23,9 @@ _ADMISSION_GROUP = 1 / 16
 class Scheduler:
     """Each unfinished request is running, waiting or parked. No step looks past the head of the queue."""
 
-    def __init__(self, plan: CachePlan, max_batch: int, max_prefill_tokens: int) -> None:
+    def __init__(self, plan: CachePlan, max_batch: int, max_prefill_tokens: int, break_even: float = math.inf) -> None:
+        """`break_even` is the position at which a token's attention takes as long as its GEMMs."""
+        self.break_even = break_even
         self.plan = plan
         self.max_batch, self.max_prefill_tokens = max_batch, max_prefill_tokens
         self.preemptions = 0
@@ -122,12 +126,12 @@ class Scheduler:
             output.decodes.append(request)
 
     def _schedule_prefills(self, output: SchedulerOutput, may_admit: bool) -> None:
-        budget = self.max_prefill_tokens
+        budget = PrefillBudget(self.max_prefill_tokens, self.break_even, beside_decodes=bool(output.decodes))
         for request in self.running:
-            if request.unfilled and budget:
-                budget -= self._schedule_chunk(request, budget, output)
-        while may_admit and budget and self.waiting and self._admit(next(iter(self.waiting)), output):
-            budget -= self._schedule_chunk(self.running[-1], budget, output)
+            if request.unfilled and not budget.is_spent:
+                self._schedule_chunk(request, budget, output)
+        while may_admit and not budget.is_spent and self.waiting and self._admit(next(iter(self.waiting)), output):
+            self._schedule_chunk(self.running[-1], budget, output)
 
     def _worth_admitting(self) -> bool:
         return len(self.free_slots) >= min(len(self.waiting), int(len(self.running) * _ADMISSION_GROUP))
@@ -147,13 +151,13 @@ class Scheduler:
             self.prefix_hit_tokens += admission.cached
         return True
 
-    def _schedule_chunk(self, request: Request, budget: int, output: SchedulerOutput) -> int:
+    def _schedule_chunk(self, request: Request, budget: PrefillBudget, output: SchedulerOutput) -> None:
         assert request.slot is not None
-        start, size = request.length - request.unfilled, min(budget, request.unfilled)
+        start = request.length - request.unfilled
+        size = budget.take(start, request.unfilled)
         request.unfilled -= size
         gives_token = not request.unfilled and not request.tokens
         output.chunks.append(Chunk(request, request.slot, request.span(start, start + size), gives_token))
-        return size
 
     def _park_paused(self) -> bool:
         """Takes the slots and pages of the streams that nobody reads. Returns whether there were any."""

@@ -9,7 +9,10 @@ from torch import Tensor
 from dflash.cache.batch import ForwardBatch
 from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
 from dflash.cache.paged import PagedView
+from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.spec import DraftSpec
+from dflash.models.fp8 import fp8_drafter
+from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import add_bigram_bonus
 from dflash.ops.draft_tree import grow_tree
@@ -27,6 +30,8 @@ def _group_name(window: int | None) -> str:
 class DFlashProposerSpec:
     draft: DraftSpec
     block_size: int  # the rows that the drafter runs: the anchor and a mask token for each draft
+    fp8: bool = False  # it drafts with an FP8 copy of its layers and of the head
+    head_ranks: int = 1  # the tensor-parallel ranks that share the target's head
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -39,6 +44,15 @@ class DFlashProposerSpec:
     @property
     def max_children(self) -> int:
         return self.draft.branches
+
+    @property
+    def extra_bytes(self) -> int:
+        if not self.fp8:
+            return 0
+        stack = self.draft.stack
+        layer = 2 * (stack.heads + stack.kv_heads) * stack.head_dim + 3 * stack.intermediate_size
+        head = self.draft.head_size or -(-stack.vocab_size // self.head_ranks)
+        return (stack.layers * layer + head) * stack.hidden_size
 
     def needs_history(self, shapes: Sequence[StepShape]) -> bool:
         """Trees use the bigram bonus, unless the drafter itself scores candidates by their parents."""
@@ -61,7 +75,12 @@ class DFlashProposerSpec:
         ]
 
     def build(self, resources: ProposerResources) -> Proposer:
-        return DFlashProposer(resources, self.block_size)
+        drafter, target = resources.pair.drafter, resources.pair.target
+        assert drafter is not None
+        if self.fp8:
+            with torch.no_grad():
+                drafter, target = fp8_drafter(drafter, target)
+        return DFlashProposer(drafter, target, resources, self.block_size)
 
 
 @dataclass(frozen=True)
@@ -85,9 +104,8 @@ class _DraftView:
 
 
 class DFlashProposer:
-    def __init__(self, resources: ProposerResources, block_size: int) -> None:
-        assert resources.pair.drafter is not None
-        self.drafter, self.target = resources.pair.drafter, resources.pair.target
+    def __init__(self, drafter: Drafter, target: Target, resources: ProposerResources, block_size: int) -> None:
+        self.drafter, self.target = drafter, target
         self.contexts, self.history, self.ranks = resources.caches, resources.history, resources.ranks
         self.block_size = block_size
 

@@ -58,6 +58,10 @@ class ProposerSpec(Protocol):
     def max_children(self) -> int:
         """The most children of one row in a tree."""
 
+    @property
+    def extra_bytes(self) -> int:
+        """The memory of the weights that `build` makes, beside those of the pair."""
+
     def needs_history(self, shapes: Sequence[StepShape]) -> bool:
         """Tells whether the proposer reads the requests' tokens."""
 
@@ -73,6 +77,7 @@ class NullProposer:
     taps: tuple[int, ...] = ()
     max_depth = 0
     max_children = 0
+    extra_bytes = 0
 
     def needs_history(self, shapes: Sequence[StepShape]) -> bool:
         return False

@@ -23,7 +23,7 @@ def plan(cli, tmp_path):
 
     def run(*flags, gpu=80):
         models = "--model", tmp_path / "target", "--draft", tmp_path / "draft"
-        code, out, error = cli("plan", *models, "--gpu-memory", gpu, *flags)
+        code, out, error = cli("plan", *models, "--gpu-memory", gpu, "--no-draft-quantization", *flags)
         return code, error or [" ".join(line.split()) for line in out.splitlines()]
 
     return run

@@ -21,6 +21,7 @@ OPTIONS = {
     Feature.TREES: {"speculation": "tree"},
     Feature.TENSOR_PARALLEL: {"tensor_parallel": 2},
     Feature.CONTEXT_PARALLEL: {"context_parallel": 2},
+    Feature.FP8_DRAFTER: {"draft_quantization": "fp8"},
 }
 SECOND = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 4, "selector_top_k": 3}
 
@@ -38,7 +39,9 @@ def resolved(pair, tmp_path_factory):
         options = EngineOptions(**{key: value for one in features for key, value in OPTIONS.get(one, {}).items()})
         target = targets[Feature.HYBRID in features, Feature.EXPERTS in features]
         place = (torch.float32, torch.device("cpu")) if Feature.VENDOR_GEMM in features else GPU
-        return resolve(options, target, drafts[Feature.DFLASH2 in features], *place)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("dflash.engine.resolve.has_fp8", lambda device: Feature.NO_FP8_CORES not in features)
+            return resolve(options, target, drafts[Feature.DFLASH2 in features], *place)
 
     return resolve_with
 

@@ -33,6 +33,7 @@ def name_of(case):
 CASES = [
     *(case(pair, tensor=2) for pair in ("dense", "odd", "hybrid", "experts", "hybrid_experts")),
     case("dense", tensor=2, speculation="tree"),
+    case("dense", context=2, interleave=2, draft_quantization="fp8"),
     case("second", tensor=2, speculation="tree"),
     case("dense", context=2, interleave=1),
     case("dense", context=2, interleave=4),

@@ -19,12 +19,16 @@ from dflash.runner.peaks import Peaks, estimate_peaks, measure_peaks
 GIB = 2**30
 
 
+def used(memory):
+    return memory.cache.bytes + memory.reserve_bytes + memory.journal_bytes + memory.config.proposer.extra_bytes
+
+
 def planned(shape, gib, measure=None, **options):
     """Returns the plan, and the bytes that it leaves unused."""
     size = footprint(EngineOptions(**options), int(gib * GIB), shape_spec(shape))
     free = size.device_bytes - size.target_bytes - size.drafter_bytes
     memory = plan_memory(size.config, free, measure)
-    return memory, free - memory.cache.bytes - memory.reserve_bytes - memory.journal_bytes
+    return memory, free - used(memory)
 
 
 @pytest.mark.parametrize(("shape", "gib", "least"), [("qwen3-4b", 11.5, 4096), ("qwen3.5-9b", 22.5, 8192)])
@@ -49,7 +53,7 @@ def test_any_memory_gives_2048_tokens_or_an_error_and_is_never_overrun(shape):
             assert not contexts
             assert "2,048 tokens needs" in str(error)  # noqa: PT017
             continue
-        assert memory.cache.bytes + memory.reserve_bytes + memory.journal_bytes <= free
+        assert used(memory) <= free
         assert memory.cache.requests_that_fit(memory.cache.max_seq_len) >= 1
         contexts.append(memory.cache.max_seq_len)
     goals = [min(16384, 1 << context.bit_length() - 1) for context in contexts]
@@ -75,6 +79,24 @@ def test_snapshots_give_way_first_and_then_the_batch_and_the_chunks():
 def test_an_explicit_size_cannot_overrun_the_reserve(options, advice):
     with pytest.raises(OptionError, match=advice):
         planned("qwen3-4b", 11.5, **options)
+
+
+@pytest.mark.parametrize(
+    ("gib", "options", "fp8"),
+    [
+        (80, {}, True),
+        (23, {}, True),
+        (14, {}, False),
+        (14, {"draft_quantization": "fp8"}, True),
+        (80, {"draft_quantization": None}, False),
+        (80, {"speculation": "chain"}, False),
+        (80, {"deterministic": True}, False),
+    ],
+)
+def test_the_drafter_is_quantised_under_auto_where_memory_is_ample(monkeypatch, gib, options, fp8):
+    monkeypatch.setattr("dflash.engine.resolve.has_fp8", lambda device: True)
+    memory, unused = planned("qwen3-4b", gib, **options)
+    assert (memory.config.proposer.fp8, unused >= 0) == (fp8, True)
 
 
 def test_a_short_context_can_be_asked_for():

@@ -29,6 +29,19 @@ def test_every_chunk_of_a_prompt_reaches_the_drafter(pair, alone, monkeypatch, c
     assert (max(sizes), sum(sizes)) == (min(chunk, 54), 54)
 
 
+@pytest.mark.parametrize("beside_a_stream", [False, True])
+def test_chunks_shrink_along_a_prompt_only_beside_requests_that_decode(byte_pair, monkeypatch, beside_a_stream):
+    (prompt,), params = random_prompts([1000], 256), SamplingParams(max_tokens=4, ignore_eos=True)
+    wanted, engine = solo(byte_pair, [prompt], params), byte_pair.engine(max_prefill_tokens=384)
+    if beside_a_stream:
+        engine.add([1], SamplingParams(max_tokens=50, ignore_eos=True))
+        engine.step()
+    sizes, prefill = [], ModelStep.prefill
+    monkeypatch.setattr(ModelStep, "prefill", lambda s, b, *rest: sizes.append(b.total_rows) or prefill(s, b, *rest))
+    assert traces(engine.generate([prompt], params)) == wanted
+    assert sizes == ([384, 128, 128, 128, 128, 104] if beside_a_stream else [384, 384, 232])
+
+
 def test_a_drafter_that_misses_the_first_chunk_is_seen(pair, alone, monkeypatch):
     observe = DFlashProposer.observe
 

@@ -31,6 +31,7 @@ def plan(given: Given) -> int:
         return 1
 
     cache = memory.cache
+    rows.append(("drafter in FP8", memory.config.proposer.extra_bytes, "with the head, beside the weights as stored"))
     for pool in cache.pools:
         held = f"{pool.pages - 1:,} states of {_size(pool.page_bytes)}"
         if pool.group.is_paged:

@@ -52,6 +52,8 @@ def diagnose(
 def require_chain(options: EngineOptions) -> None:
     if options.draft is None:
         raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
+    if options.draft_quantization == "fp8":
+        raise OptionError("the doctor examines the drafter as it is stored; leave out draft_quantization")
     if options.speculation != "chain":
         raise OptionError(
             f"the doctor replays whole blocks, so it needs speculation='chain' (--speculation chain), "

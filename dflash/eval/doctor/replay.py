@@ -17,6 +17,7 @@ from torch import Tensor
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.views import run_drafter, run_target
+from dflash.ops.dispatch import drafter_dtype
 from dflash.ops.linear import sum_partials
 from dflash.sampling.sampler import HEAD_ROWS
 
@@ -116,7 +117,7 @@ class Replay:
         assert drafter
         scores = logits = drafter.logits(self.pair.target, hidden)
         ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
-        slack, is_label = _slack(logits, self.pair.dtype), ids == label[:, None]
+        slack, is_label = _slack(logits, hidden.dtype), ids == label[:, None]
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)
         if selector := drafter.candidate_selector:
             # It chooses among the best few, and rounding can move a token across that edge too.
@@ -144,10 +145,10 @@ def _slack(logits: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
     """Hooks read the layers themselves. Asking the target for taps would repeat any fault in how it picks them."""
-    outputs = {}
+    outputs, dtype = {}, drafter_dtype(target.dtype, target.device)
 
     def keep(before: int, layer: Any, inputs: Any, returned: tuple[Tensor, Tensor, Tensor]) -> None:
-        outputs[before] = returned[2].to(target.head_weight.dtype)  # a layer returns the output of the one before it
+        outputs[before] = returned[2].to(dtype)  # a layer returns the output of the one before it
 
     last = len(target.layers) - 1
     hooks = [target.layers[tap + 1].register_forward_hook(partial(keep, tap)) for tap in layers if tap < last]
@@ -156,4 +157,4 @@ def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> t
     finally:
         for hook in hooks:
             hook.remove()
-    return hidden, outputs | {last: hidden}
+    return hidden, outputs | {last: hidden.to(dtype)}
