@@ -70,6 +70,8 @@ def _open(
 
     hosts.numbers("the engine's options", replace(options, model="-", draft=options.draft and "-", device="auto"))
     pair, config = hosts.together("loading", load)
+    if pair.tokenizer.trusts_special_tokens != options.trust_special_tokens:
+        pair = replace(pair, tokenizer=pair.tokenizer.trusting(options.trust_special_tokens))
     memory = _plan(pair, config, mesh)
     if memory.notice:
         logger.warning(memory.notice)

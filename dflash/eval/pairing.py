@@ -12,6 +12,7 @@ from dflash.request import SamplingParams
 _MUST_AGREE = {
     "template": "template (the chat template, or raw)",
     "thinking": "thinking (the template's thinking mode)",
+    "special_tokens_as_text": "special_tokens_as_text (a prompt spells one, and trust_special_tokens is off)",
     "block_size": "block_size",
     "speculation": "speculation",
     "tree_size": "tree_size",

@@ -55,6 +55,7 @@ def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
         "prompts": {"hash": digest(sorted(workload.hashes.values()))},
         "template": template,
         "thinking": workload.thinking,
+        "special_tokens_as_text": workload.keeps_tokens_as_text or None,
         "block_size": engine.block_size,
         "speculation": draft and ("chain" if options.deterministic else options.speculation),
         "tree_size": largest.rows if largest.tree else None,

@@ -52,6 +52,8 @@ class Workload:
         self.first_turns: list[Turn] = []
         self.longest = 0
         """The most tokens that a request can reach, with its answer."""
+        self.keeps_tokens_as_text = False
+        """Whether `trust_special_tokens` would change a prompt."""
         for record in records:
             try:
                 self._admit(record, max_seq_len)
@@ -67,7 +69,7 @@ class Workload:
         if turn.number == len(turn.record.follow_ups):
             return None
         reply = (
-            {"role": "assistant", "content": answer},
+            self._tokenizer.as_message(answer),
             {"role": "user", "content": turn.record.follow_ups[turn.number]},
         )
         return self._turn(turn.record, turn.number + 1, turn.messages + reply)
@@ -75,6 +77,7 @@ class Workload:
     def _turn(self, record: PromptRecord, number: int, messages: tuple[dict[str, str], ...]) -> Turn:
         if not self.raw:
             template = {} if self.thinking is None else {"enable_thinking": self.thinking}
+            self.keeps_tokens_as_text |= self._tokenizer.keeps_as_text(messages, **template)
             return Turn(record, number, messages, self._tokenizer.encode_chat(messages, **template))
         if len(messages) != 1:
             raise PromptError("it is a conversation, which needs the chat template that raw leaves out")

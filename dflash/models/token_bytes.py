@@ -19,7 +19,11 @@ class TokenBytes:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self._added = {} if backend is None else backend.added_tokens_decoder
-        self.special = {token: entry.content for token, entry in self._added.items() if entry.special}
+        # A tokenizer that is written in Python lists its special tokens, and does not always flag them.
+        listed = set() if backend is None or hasattr(backend, "backend_tokenizer") else set(backend.all_special_ids)
+        self.special = {
+            token: entry.content for token, entry in self._added.items() if entry.special or token in listed
+        }
         self._byte_level = "ByteLevel" in str(getattr(getattr(backend, "backend_tokenizer", None), "decoder", ""))
         self._cached = cache(self._spell)
 

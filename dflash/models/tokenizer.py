@@ -1,5 +1,6 @@
 """Between text and token ids."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -8,6 +9,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from dflash.checks import is_integer
 from dflash.errors import CheckpointError, OptionError, PromptError
+from dflash.models.control_tokens import ControlTokens
 from dflash.models.loading.source import Source
 from dflash.models.token_bytes import TokenBytes
 from dflash.request import SamplingParams
@@ -37,14 +39,22 @@ _SAMPLING = ("sampling_params", "max_new_tokens", *(option.name for option in fi
 
 
 class Tokenizer:
-    """The target's tokenizer and its end-of-sequence ids. Without tokenizer files, only token ids work."""
+    """The target's tokenizer and its end-of-sequence ids. Without tokenizer files, only token ids work.
+
+    Threads can share it, since no call changes the backend's settings.
+    """
 
     def __init__(self, backend: Any = None, eos_ids: frozenset[int] = frozenset()) -> None:
         self.backend = backend
         self.eos_ids = eos_ids
         self.token_bytes = TokenBytes(backend)
+        self.trusts_special_tokens = False
         if backend is not None:
-            backend.encode("")  # a first call may change the backend's settings; after it, threads can share it
+            self._control_tokens = ControlTokens(backend, self.token_bytes.special)
+            # A first call may change the backend's settings, so it is made here.
+            added = self._encode("", add_special_tokens=True)
+            only_eos = added == [backend.eos_token_id] != [backend.bos_token_id]
+            self._added_bos = added[0] if added and not only_eos else None
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer":
@@ -59,16 +69,30 @@ class Tokenizer:
                     raise CheckpointError(f"{source.label}: eos_token_id in {file} is {value!r}, not token ids")
         return cls(backend, frozenset(ids))
 
+    def trusting(self, special_tokens: bool) -> "Tokenizer":
+        """Returns a tokenizer with that setting of `trust_special_tokens`. This one, which others share, stays."""
+        other = copy.copy(self)
+        other.trusts_special_tokens = special_tokens
+        return other
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Returns the tokens of raw text, in which a control token's spelling is that token."""
         self._require_backend()
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
-        return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        _check_unicode(text)
+        ids = self._encode(text, add_special_tokens)
+        has_own_bos = add_special_tokens and ids[:2] == [self._added_bos] * 2
+        return ids[1:] if has_own_bos else ids
 
     def encode_chat(self, conversation: Conversation, **template_kwargs: Any) -> list[int]:
-        return self.encode(self.render_chat(conversation, **template_kwargs), add_special_tokens=False)
+        """Returns the tokens of a conversation. Unless special tokens are trusted, only the template can write one."""
+        text = self.render_chat(conversation, **template_kwargs)
+        _check_unicode(text)
+        marked = self._marked_chat(conversation, template_kwargs)
+        return self._encode(text) if marked is None else self._control_tokens.encode(marked)
+
+    def keeps_as_text(self, conversation: Conversation, **template_kwargs: Any) -> bool:
+        """Tells whether `encode_chat` reads something as text that `trust_special_tokens` would make a token."""
+        return self._marked_chat(conversation, template_kwargs) is not None
 
     def render_chat(self, conversation: Conversation, **template_kwargs: Any) -> str:
         _check_conversation(conversation)
@@ -77,7 +101,7 @@ class Tokenizer:
             raise PromptError("the target has no chat template; give it raw text (generate, or --raw)")
         for key in template_kwargs:
             if key in _NOT_FOR_TEMPLATES + _SAMPLING:
-                hint = "; pass a SamplingParams as params" * (key in _SAMPLING)
+                hint = "; pass a SamplingParams as params" if key in _SAMPLING else ""
                 raise OptionError(f"{key} is not an argument for the chat template{hint}")
         template_kwargs.setdefault("add_generation_prompt", not template_kwargs.get("continue_final_message"))
         try:
@@ -85,10 +109,45 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything
             raise PromptError(f"the chat template refused the conversation: {error}") from None
 
-    def decode(self, ids: Sequence[int]) -> str:
-        if self.backend is None:
-            return ""
-        return self.backend.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    def decode(self, ids: Sequence[int], is_answer: bool = False) -> str:
+        """Returns the text without special tokens. An answer continues its prompt, so it keeps a first space."""
+        parts, is_first = [], not is_answer
+        for token in map(int, ids):
+            parts.append(self.token_bytes.in_text(token, is_first))
+            is_first = is_first and not self.token_bytes.in_text(token)
+        return b"".join(parts).decode(errors="replace")
+
+    def as_message(self, answer: str) -> dict[str, str]:
+        """Returns the message that stands for an answer's text in the next turn's conversation."""
+        if answer.startswith(" ") and self._drops_first_space():  # the template or the tokenizer puts it back
+            answer = answer[1:]
+        if "</think>" not in answer or "reasoning_content" not in str(self.backend.chat_template):
+            return {"role": "assistant", "content": answer}
+        # Some templates with that field cut the content like this themselves. The others would show it twice enclosed.
+        thoughts, *_, content = answer.split("</think>")
+        reasoning = thoughts.rpartition("<think>")[2].strip("\n")
+        return {"role": "assistant", "content": content.lstrip("\n"), "reasoning_content": reasoning}
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _drops_first_space(self) -> bool:
+        """Tells whether a text's first token is decoded without its space, as in SentencePiece."""
+        ids = self._encode(" a")
+        return self.decode(ids) != self.decode(ids, is_answer=True)
+
+    def _marked_chat(self, conversation: Conversation, template_kwargs: dict[str, Any]) -> str | None:
+        """Renders the chat with marks in the spellings that must stay text. Returns None if there are none."""
+        if self.trusts_special_tokens:
+            return None
+        # The template and its variables such as `bos_token` are meant to hold control tokens.
+        texts = {key: v for key, v in template_kwargs.items() if key != "chat_template" and not key.endswith("_token")}
+        given = list(conversation), texts
+        messages, variables = marked = self._control_tokens.mark(given)
+        if marked == given:
+            return None
+        chat = self.render_chat(messages, **template_kwargs | variables)
+        return chat if self._control_tokens.has_marked_spelling(chat) else None
 
     def _require_backend(self) -> None:
         if self.backend is None:
@@ -112,6 +171,13 @@ def _load_backend(source: Source) -> Any:
         )
     except Exception as error:  # the readers behind it raise many kinds
         raise CheckpointError(f"{source.label}: its tokenizer does not load: {' '.join(str(error).split())}") from None
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
 
 
 def _check_conversation(conversation: Any) -> None:

@@ -46,7 +46,7 @@ class Detokenizer:
         text, undecoded, is_first = [state.held], [state.undecoded], state.is_first
         for token in tokens:
             if token in self._stand_ins:
-                whole, rest = _decode(b"".join(undecoded), final=False)
+                whole, rest = _decode(b"".join(undecoded), final=self._stand_ins[token] in self._stops)
                 text += whole, self._stand_ins[token]
                 undecoded = [rest]
             else:

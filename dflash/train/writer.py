@@ -69,7 +69,7 @@ def _dialogue(job: Job, tokenizer: Tokenizer, asking: Asking, longest: int) -> D
         examples.append(Example(job.prompt, np.array(before, np.int32), learned, sampled))
         if follow_up is not None:
             messages += (
-                {"role": "assistant", "content": tokenizer.decode(answer)},
+                tokenizer.as_message(tokenizer.decode(answer, is_answer=True)),
                 {"role": "user", "content": follow_up},
             )
     return examples
