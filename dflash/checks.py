@@ -1,13 +1,16 @@
 """Declares options, and checks their values. A check returns a plain Python value or raises `OptionError`."""
 
-import difflib
 import math
 import numbers
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import Field, dataclass, field, fields
 from typing import Any
 
 from dflash.errors import OptionError
+from dflash.suggestions import meant
+
+_WORDS_FOR_NONE = ("none", "null", "nil", "no", "off", "false", "disabled", "plain")
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,31 @@ def option(
 ) -> Any:
     """Declares a field of a dataclass, whose value must pass `check(name, value, *limits, **keywords)`.
 
-    None passes too, where it is the default or has a `none_help`.
+    None passes too, where it is the default or has a `none_help`. For such a location, so does a word for None.
     """
 
     def checked(name: str, value: Any) -> Any:
         if value is None and (default is None or none_help):
             return None
-        return check(name, value, *limits, **keywords)
+        if none_help and is_location and means_none(value):
+            return None
+        try:
+            return check(name, value, *limits, **keywords)
+        except OptionError as error:
+            if none_help:
+                raise OptionError(f"{error}; {advice_for_none(none_help, f'{name}=None')}") from None
+            raise
 
     return field(default=default, metadata={"declaration": Declaration(checked, help, is_location, none_help)})
+
+
+def means_none(location: Any) -> bool:
+    """Tells whether a location is a word such as "none" or "off", and no folder has that name."""
+    return isinstance(location, str) and location.lower() in _WORDS_FOR_NONE and not os.path.isdir(location)
+
+
+def advice_for_none(none_help: str, how: str) -> str:
+    return f"or pass {how} ({none_help[0].lower()}{none_help[1:].removesuffix('.')})"
 
 
 def declaration(declared: Field[Any]) -> Declaration:
@@ -107,9 +126,10 @@ def items(name: str, value: Any) -> tuple[Any, ...]:
 def known_keys(what: str, given: Iterable[str], known: Collection[str]) -> None:
     for key in given:
         if key not in known:
-            close = difflib.get_close_matches(key, known, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(sorted(known))}"
-            raise OptionError(f"unknown {what} {key!r}; {hint}")
+            if other := meant(key, known):
+                raise OptionError(f"unknown {what} {key!r}; did you mean {other!r}?")
+            names = ", ".join(sorted(known))
+            raise OptionError(f"unknown {what} {key!r}, which is not supported; the known ones are {names}")
 
 
 def store(frozen: Any, **values: Any) -> None:

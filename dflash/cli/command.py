@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from dflash.cli.config_file import read_config
 from dflash.cli.flags import PATH, SWITCH, Flag
 from dflash.cli.ranks import OUTPUTS, run_on_ranks
 from dflash.errors import OptionError
 from dflash.parallel.environment import launched_ranks
+from dflash.suggestions import meant
 
 Given = dict[str, Any]
 """The arguments, and the flags that were set. A flag that was not set has no key, so the defaults stay in one place."""
@@ -45,7 +47,7 @@ class Command:
             parameters += _options(flag)
         callback.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         callback.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        app.command(self.run.__name__, help=inspect.getdoc(self.run))(callback)
+        app.command(self.run.__name__, cls=_CarefulCommand, help=inspect.getdoc(self.run))(callback)
 
     def _merge(self, typed: dict[str, Any]) -> Given:
         given = {}
@@ -54,8 +56,8 @@ class Command:
         for flag in self.flags:
             value = typed[flag.key]
             if flag.none_help and typed[f"no_{flag.key}"]:
-                if value is not None:
-                    raise OptionError(f"{flag.name} and --no-{flag.name[2:]} contradict each other")
+                if value is not None and flag.parse([value], flag.name) is not None:
+                    raise OptionError(f"{flag.name} and {flag.negated_name} contradict each other")
                 given[flag.key] = None
             elif isinstance(value, bool):
                 given[flag.key] = value
@@ -64,18 +66,33 @@ class Command:
         return given | {name: typed[name] for name in self.arguments}
 
 
+class _CarefulCommand(TyperCommand):
+    """Replaces typer's suggestion for an unknown flag, which offers `--max-tokens` for `--min-tokens`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as raised:
+            error: Any = raised
+            if hasattr(error, "possibilities"):  # `NoSuchOption`, whose module varies with typer's version
+                flags = [name for one in self.get_params(ctx) for name in (*one.opts, *one.secondary_opts)]
+                other = meant(error.option_name, [name for name in flags if name.startswith("--")])
+                advice = f"Did you mean {other}?" if other else f"It is not supported by `{ctx.command_path}`."
+                error.message, error.possibilities = f"{error.message.removesuffix('.')}. {advice}", None
+            raise
+
+
 def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
 def _options(flag: Flag) -> list[inspect.Parameter]:
-    negated = f"--no-{flag.name[2:]}"
     if flag.kind is SWITCH:
-        option = typer.Option(f"{flag.name}/{negated}", help=flag.help, show_default=False)
+        option = typer.Option(f"{flag.name}/{flag.negated_name}", help=flag.help, show_default=False)
         return [_parameter(flag.key, Annotated[bool | None, option])]
     option = typer.Option(flag.name, help=flag.help, metavar=flag.kind.metavar, show_default=False)
     own = _parameter(flag.key, Annotated[list[str] | None, option] if flag.many else Annotated[str | None, option])
     if not flag.none_help:
         return [own]
-    switch = typer.Option(negated, help=flag.none_help, show_default=False)
+    switch = typer.Option(flag.negated_name, help=flag.none_help, show_default=False)
     return [own, _parameter(f"no_{flag.key}", Annotated[bool, switch], False)]

@@ -80,5 +80,6 @@ def _is_null(node: yaml.Node) -> bool:
 def _texts(node: yaml.Node, flag: Flag, where: str) -> list[str]:
     nodes = node.value if flag.many and isinstance(node, yaml.SequenceNode) else [node]
     if not all(isinstance(item, yaml.ScalarNode) and not _is_null(item) for item in nodes):
-        raise OptionError(f"{where}: {flag.key} must be {flag.kind.expects}{', or a list of such' * flag.many}")
+        or_a_list = ", or a list of such" if flag.many else ""
+        raise OptionError(f"{where}: {flag.key} must be {flag.kind.expects}{or_a_list}")
     return [item.value for item in nodes]

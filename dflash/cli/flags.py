@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dflash import checks
 from dflash.errors import OptionError
 
 
@@ -60,6 +61,10 @@ class Flag:
     def name(self) -> str:
         return "--" + self.key.replace("_", "-")
 
+    @property
+    def negated_name(self) -> str:
+        return f"--no-{self.name[2:]}"
+
     def parse(self, texts: list[str], where: str, folder: Path | None = None) -> Any:
         if self.many and self.kind in (INTEGER, NUMBER):
             texts = [part for text in texts for part in text.split(",")]
@@ -68,5 +73,8 @@ class Flag:
             try:
                 values.append(self.kind.parse(text, folder))
             except ValueError:
-                raise OptionError(f"{where} must be {self.kind.expects}, not {text!r:.80}") from None
+                advice = f"; {checks.advice_for_none(self.none_help, self.negated_name)}" if self.none_help else ""
+                raise OptionError(f"{where} must be {self.kind.expects}, not {text!r:.80}{advice}") from None
+        if self.none_help and self.kind is NAME_OR_PATH and checks.means_none(values[0]):
+            return None
         return values if self.many else values[0]

@@ -10,6 +10,7 @@ from dflash import checks
 from dflash.errors import DFlashError, OptionError
 from dflash.request import MAX_LOGPROBS, SamplingParams
 from dflash.serve.errors import ApiError
+from dflash.suggestions import meant
 
 MAX_DEPTH = 32
 MAX_CHOICES = 128  # `n` times the prompts
@@ -32,6 +33,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
     "logit_bias": ({},),
+    "min_tokens": (0,),
     "best_of": (1,),
     "suffix": ("",),
 }
@@ -110,7 +112,7 @@ def _entries(value: Any, where: str, known: Collection[str]) -> dict[str, Any]:
     for key, entry in value.items():
         if key not in known and entry is not None and entry not in _NEUTRAL.get(key, ()):
             param = f"{where}.{key:.80}".removeprefix(".")
-            if key in _NEUTRAL:
+            if key in _NEUTRAL or not meant(f"{key:.80}", known):
                 raise ApiError(f"{param} is not supported", param, code="unsupported_parameter")
             with about(param):
                 checks.known_keys(f"field of {where}" if where else "field", [f"{key:.80}"], known)
