@@ -1,31 +1,72 @@
 """Which characters of an answer the drafter guessed, and which the target had to put itself."""
 
+from collections.abc import Sequence
 from itertools import groupby
 
-from dflash.eval.run import CORRECTED, DRAFTED, UNDECIDED
+from dflash.eval.run import CORRECTED, DRAFTED, UNDECIDED, Span
 from dflash.models.token_bytes import TokenBytes
-from dflash.request import Completion
+from dflash.request import Completion, Piece
 from dflash.scheduler.detokenizer import Detokenizer
 
 
 def mark_text(completion: Completion, block_size: int, spelling: TokenBytes) -> str:
-    """Returns `RequestResult.marks`. A character of several tokens is drafted only if all of them were."""
-    detokenizer = Detokenizer(spelling, completion.prompt_token_ids)
-    state, pending, marks = detokenizer.start, set(), []
-    for number, (token, mark) in enumerate(zip(completion.token_ids, _of_tokens(completion, block_size), strict=True)):
-        state, text = detokenizer.push(state, [token], final=number == len(completion.token_ids) - 1)
-        pending.add(mark)
-        if text:
-            marks += [next(mark for mark in (CORRECTED, UNDECIDED, DRAFTED) if mark in pending)] * len(text)
-            pending.clear()
-    del marks[len(completion.text) :]  # the text leaves out a stop token or string
-    return "".join(f"{mark}{len(list(same))}" for mark, same in groupby(marks))
+    """Returns `RequestResult.marks`."""
+    characters = _CharacterMarks(completion.prompt_token_ids, spelling)
+    characters.add(completion.token_ids, _of_tokens(completion, block_size), final=True)
+    return "".join(f"{mark}{count}" for mark, count in characters.take(len(completion.text)))
+
+
+class StreamMarks:
+    """Marks an answer while it grows. Each piece must be one step, as it is for the only caller of an `Engine`."""
+
+    def __init__(self, prompt: Sequence[int], block_size: int, spelling: TokenBytes) -> None:
+        self._characters, self._block_size = _CharacterMarks(prompt, spelling), block_size
+
+    def spans(self, piece: Piece) -> list[Span]:
+        """Returns the parts of the piece's text."""
+        count = len(piece.token_ids)
+        marks = _of_tokens(piece.completion, self._block_size) if piece.completion else _of_step(count)
+        self._characters.add(piece.token_ids, marks[len(marks) - count :], final=piece.completion is not None)
+        spans, start = [], 0
+        for mark, length in self._characters.take(len(piece.text)):
+            spans.append(Span(piece.text[start : start + length], None if mark == UNDECIDED else mark == DRAFTED))
+            start += length
+        return [span for span in (*spans, Span(piece.text[start:], None)) if span.text]
+
+
+class _CharacterMarks:
+    """Turns the marks of tokens into those of characters. One of several tokens is drafted only if all of them were."""
+
+    def __init__(self, prompt: Sequence[int], spelling: TokenBytes) -> None:
+        self._detokenizer = Detokenizer(spelling, prompt)
+        self._state = self._detokenizer.start
+        self._pending: set[str] = set()  # of the tokens since the last character
+        self._marks: list[str] = []
+
+    def add(self, tokens: Sequence[int], marks: Sequence[str], final: bool) -> None:
+        for number, (token, mark) in enumerate(zip(tokens, marks, strict=True), 1):
+            self._state, text = self._detokenizer.push(self._state, [token], final and number == len(tokens))
+            self._pending.add(mark)
+            if text:
+                self._marks += [next(one for one in (CORRECTED, UNDECIDED, DRAFTED) if one in self._pending)] * len(
+                    text
+                )
+                self._pending.clear()
+
+    def take(self, count: int) -> list[tuple[str, int]]:
+        """Returns the next characters' marks as runs. There may be more: a text leaves out its stop token or string."""
+        taken, self._marks = self._marks[:count], self._marks[count:]
+        return [(mark, len(list(same))) for mark, same in groupby(taken)]
+
+
+def _of_step(count: int) -> list[str]:
+    return [DRAFTED] * (count - 1) + [CORRECTED]
 
 
 def _of_tokens(completion: Completion, block_size: int) -> list[str]:
     marks = [CORRECTED] if completion.token_ids else []
     for count in completion.emitted:
-        marks += [DRAFTED] * (count - 1) + [CORRECTED]
+        marks += _of_step(count)
     if completion.emitted and completion.emitted[-1] < min(block_size, completion.drafted[-1] + 1):
         marks[-1] = UNDECIDED  # a step that was cut ends on a draft, and the counts do not tell whether it was
     return marks
