@@ -51,7 +51,7 @@ def main() -> int:
         options = memory.config.options
         print(
             f"{name}: max_seq_len {memory.cache.max_seq_len:,}, pools {memory.cache.bytes / 2**20:,.0f} MiB, reserve "
-            f"{memory.reserve_bytes / 2**20:,.0f} MiB, max_batch {options.max_batch}, chunk {options.max_prefill_tokens}"
+            f"{memory.reserve_bytes / 2**20:,.0f} MiB, batch {options.max_batch}, chunk {options.max_prefill_tokens}"
         )
     whole = sum(out.finish_reason == "length" for out in done)
     print(f"{whole} of {len(done)} requests ended whole; {left / 2**20:,.0f} MiB were still free")
