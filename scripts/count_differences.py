@@ -1,8 +1,8 @@
-"""Counts the tokens that differ between batch sizes, and with and without the drafter, under `deterministic=True`.
+"""Checks batch invariance: counts the tokens that differ between batch sizes, and with and without the drafter.
 
     python scripts/count_differences.py --prompts FILE [FILE ...] --limit 200
 
-Exits with 1 if any token differs, or any request's `emitted` between batch sizes.
+It runs with `deterministic=True`, and exits with 1 if any token differs, or any `emitted` between batch sizes.
 """
 
 import argparse

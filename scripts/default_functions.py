@@ -177,16 +177,18 @@ def composed_function(rng: random.Random, expand: Callable[[str], str]) -> str:
     source, end = rng.choice(sources), rng.choice(ends + ENDS)
     chain = [*rng.sample(steps, rng.choice((0, 1, 1, 1, 1, 2, 2))), end]
     name, second = rng.choice(source.names.split()), rng.choice(("k", "k", "m", "limit", "size", "t"))
-    function = "_".join(
-        [end.name, *(step.name for step in chain[:-1]), *[name] * (len(chain) < 2 or rng.random() < 0.5)]
-    )
+    words = [end.name, *(step.name for step in chain[:-1])]
+    if len(chain) < 2 or rng.random() < 0.5:
+        words.append(name)
+    function = "_".join(words)
     result = source.items
     for step in chain:
         result = step.words.format(result, k=second)
     parameters = {name: source.kind} | ({second: "int"} if any("{k}" in step.words for step in chain) else {})
 
     text = rng.choice(OPENINGS).format(given=source.given, result=result, name=name, function=function)
-    text = expand("<code_story> " * (rng.random() < 0.2)) + text + expand(" <code_note>" * rng.choice((0, 0, 1, 2)))
+    story = expand("<code_story> " if rng.random() < 0.2 else "")
+    text = story + text + expand(" <code_note>" * rng.choice((0, 0, 1, 2)))
     pattern, headings = rng.choice(EXAMPLES)
     examples = []
     for _ in range(rng.choice((1, 2, 2, 3, 3, 4))):
@@ -199,7 +201,7 @@ def composed_function(rng: random.Random, expand: Callable[[str], str]) -> str:
         examples.append(
             pattern.format(call=f"{function}({', '.join(shown.values())})", inputs=inputs, value=repr(value))
         )
-    notes = expand("\n\nConstraints:\n* <code_note>\n* <code_note>" * (rng.random() < 0.12))
+    notes = expand("\n\nConstraints:\n* <code_note>\n* <code_note>" if rng.random() < 0.12 else "")
     signature = f"{function}({', '.join(parameters)})"
     if rng.random() < 0.4:
         signature = f"{function}({', '.join(f'{key}: {kind}' for key, kind in parameters.items())}) -> {end.returns}"
@@ -226,7 +228,7 @@ _PARAMETERS = {
 
 
 def described_task(prompt: str) -> str | None:
-    """What a prompt of the form "Write a function that ..." asks for, if Python can do it."""
+    """Returns what a prompt of the form "Write a function that ..." asks for, if Python can do it."""
     found = _TASK.search(prompt)
     return (
         found[1].replace("?", ".")

@@ -62,7 +62,7 @@ class Mixer:
         self._is_name = set(self.names).__contains__
 
     def problem(self) -> str:
-        """A word problem with other names and numbers. One factor for all large numbers keeps most quotients whole."""
+        """Changes a word problem's names and numbers. One factor for all large numbers keeps most quotients whole."""
         rng, factor = self.rng, self.rng.choice((1, 2, 2, 3, 4, 5))
         names: dict[str, str] = defaultdict(lambda: rng.choice(self.names))
         small: dict[str, str] = {}
@@ -104,7 +104,7 @@ class Mixer:
         return [self.any() for _ in range(self.rng.randint(7, 11))]
 
     def document(self) -> list[str]:
-        """Some thousands of tokens, then questions that are mostly about something else."""
+        """Makes a text of some thousands of tokens, then questions that are mostly about something else."""
         rng, parts = self.rng, []
         size = CHARACTERS_A_TOKEN * rng.choice((700, 1200, 1800, 2000, 2200, 2600, 4000))
         while sum(map(len, parts)) < size:

@@ -25,7 +25,7 @@ def user(text: str) -> dict[str, str]:
 
 
 def contexts(engine: Engine, tokens: int) -> tuple[list[dict[str, str]], str]:
-    """Earlier turns and a document, each of at least `tokens` tokens, and at most one short answer more."""
+    """Returns earlier turns and a document, each of at least `tokens` tokens, and at most one short answer more."""
     tokenizer = engine.pair.tokenizer
     requests = [user(f"Tell me about the history of {topic}.") for topic in TOPICS[: tokens // 125 + 1]]
     answers = [done.text for done in engine.chat([[request] for request in requests], SamplingParams(max_tokens=200))]

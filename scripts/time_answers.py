@@ -1,4 +1,4 @@
-"""Output tokens a second with real weights at batch 1, beside `transformers` and the DFlash authors' package.
+"""Measures output tokens a second with real weights at batch 1, beside `transformers` and the authors' package.
 
     pip install --no-deps --target .peer dflash==0.1.0
     python scripts/time_answers.py --prompts gsm8k --limit 8 --peer .peer
@@ -18,13 +18,13 @@ from typing import Any
 
 
 def speed(answer: Callable[[list[int], int], int], job: dict[str, Any]) -> float:
-    """`answer` takes a prompt and a limit, and returns how many tokens it made."""
+    """Returns tokens a second. `answer` takes a prompt and a limit, and returns how many tokens it made."""
     answer(job["prompts"][0][::-1], 32)
     start = time.perf_counter()
     return sum(answer(prompt, job["max_tokens"]) for prompt in job["prompts"]) / (time.perf_counter() - start)
 
 
-def other(job: dict[str, Any]) -> float:
+def peer_speed(job: dict[str, Any]) -> float:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -80,7 +80,10 @@ def main() -> None:
         engine.warm_up()
         ours = speed(lambda prompt, limit: len(engine.generate([prompt], SamplingParams(limit))[0].token_ids), job)
     print(f"{job['device']}, {job['dtype']}, {len(records)} prompts\ndflash-engine {ours:8.1f} tokens/s", flush=True)
-    for peer in [None] * given.transformers + [given.peer] * bool(given.peer):
+    peers = [None] if given.transformers else []  # None stands for `transformers` alone
+    if given.peer:
+        peers.append(given.peer)
+    for peer in peers:
         search = os.pathsep.join(filter(None, (peer, os.environ.get("PYTHONPATH"))))
         command = [sys.executable, "-P", __file__, "--worker"]
         text = json.dumps(job | {"peer": peer})
@@ -91,7 +94,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["--worker"]:
-        print(other(json.load(sys.stdin)))
+        print(peer_speed(json.load(sys.stdin)))
     else:
         from dflash.cli.script import run_script
 

@@ -1,4 +1,4 @@
-"""Output tokens a second with `speculation="auto"`, beside plain decoding by the same engine, at several batch sizes.
+"""Measures output tokens a second with `speculation="auto"` and with plain decoding, at several batch sizes.
 
     python scripts/time_auto.py --prompts gsm8k                 # the default pair
     python scripts/time_auto.py --shape qwen3-4b                # random weights, so a useless drafter

@@ -2,9 +2,11 @@
 
     pip install fla-core && python scripts/time_delta.py
 
-Both go from the layer's input product to the input of its output product, after a state that is not empty, and keep
-the new state. The shape is Qwen3.5-4B's, in bfloat16. Times are by the wall clock over many calls in a row, as in a
-prefill, so they are the longer of the launches and the GPU's work. Exit codes: 0 fine, 1 they disagree, 2 cannot run.
+Both go from the layer's input projection to the input of its output projection, after a state that is not empty, and
+keep the new state. The shape is Qwen3.5-4B's, in bfloat16. Times are by the wall clock over many calls in a row,
+as in a prefill, so they are the longer of the launches and the GPU's work.
+
+Exit codes: 0 fine, 1 they disagree, 2 cannot run.
 """
 
 import argparse
@@ -47,7 +49,7 @@ class Ours:
 
 
 class Theirs:
-    """With every fusion that the library offers, and without the gathers that a pool of states would need."""
+    """Runs `fla` with every fusion that it offers, and without the gathers that a pool of states would need."""
 
     def __init__(self, weights: DeltaWeights) -> None:
         from fla.modules.causal_conv1d import causal_conv1d

@@ -1,4 +1,4 @@
-"""With random weights of a published shape: start-up to the first token, and a chat's second turn beside a cold one.
+"""Times start-up to the first token, and a chat's TTFT with and without a prefix cache hit, on random weights.
 
     TRITON_CACHE_DIR=$(mktemp -d) python scripts/time_first_token.py qwen3-4b       # with a cold kernel cache
 
@@ -46,7 +46,7 @@ def main() -> None:
         first_token_seconds(engine, text(512), params)
         print(f"{given.shape}: {time.perf_counter() - start:.1f} s from start-up to the first token", flush=True)
         turns = []
-        for _ in range(6 * bool(given.chat)):
+        for _ in range(6 if given.chat else 0):
             (out,) = engine.generate([text(given.chat - params.max_tokens)], params)
             chat = out.prompt_token_ids + out.token_ids + text(32)
             turns.append([first_token_seconds(engine, prompt, params) for prompt in (chat, text(len(chat)))])

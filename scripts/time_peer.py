@@ -140,7 +140,7 @@ class EnoughStepsError(Exception):
 
 
 def step_seconds(drafter: Any, generate: Any, steps: int) -> list[float]:
-    """From one draft to the next. The package reads each step's result on the host, so no step overlaps another."""
+    """Times each step from one draft to the next. The package syncs after every step, so none overlaps another."""
     wanted = SETTLING_STEPS + steps + 1
     marks: list[float] = []
 

@@ -63,7 +63,7 @@ async def ask(url: str, prompt: str, max_tokens: int) -> Tally:
 
 
 def run_clients(url: str, clients: list[list[str]], max_tokens: int) -> Tally:
-    """Each client sends its prompts one after the other."""
+    """Runs the clients at once. Each sends its prompts one after the other."""
 
     async def client(prompts: list[str]) -> Tally:
         return total([await ask(url, prompt, max_tokens) for prompt in prompts])
@@ -75,7 +75,7 @@ def run_clients(url: str, clients: list[list[str]], max_tokens: int) -> Tally:
 
 
 def made_up_tokenizer(size: int) -> Any:
-    """Every token is a word."""
+    """Makes a tokenizer in which every token is a word."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

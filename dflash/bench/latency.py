@@ -1,4 +1,4 @@
-"""The time from a prompt to its first token."""
+"""Measures the time to first token (TTFT)."""
 
 import random
 import statistics
@@ -21,7 +21,7 @@ def first_token_seconds(engine: Engine, prompt: list[int], params: SamplingParam
 
 
 def cold_first_token_seconds(engine: Engine, context: int, params: SamplingParams) -> float:
-    """The median over new prompts on an idle engine, of which none finds a cached prefix."""
+    """Returns the median TTFT of new prompts on an idle engine, none of which hits the prefix cache."""
     generator, tokens = random.Random(1), range(engine.pair.target.spec.vocab_size)
     repeats = _REPEATS if engine.pair.device.type == "cuda" else 1
     seconds = [first_token_seconds(engine, generator.choices(tokens, k=context), params) for _ in range(1 + repeats)]

@@ -1,4 +1,4 @@
-"""Two yardsticks for a step: the time to read its bytes, and the time of its matrix products alone."""
+"""Two yardsticks for a step: the memory-bandwidth floor, and the time of its GEMMs alone."""
 
 import math
 import statistics
@@ -18,19 +18,19 @@ _PROBE_BYTES = {"cuda": 2 * 2**30, "cpu": 2**29}  # far larger than any cache
 
 
 def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 9) -> float:
-    """The median time of `work` on the device. On a GPU it is replayed as a graph, so launches cost nothing."""
+    """Returns the median time of `work`. On a GPU it is replayed as a CUDA graph, so launches cost nothing."""
     work()
     if device.type != "cuda":
         return statistics.median(_host_seconds(work) for _ in range(min(repeats, 3)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    for mark in marks:
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    for event in events:
         graph.replay()
-        mark.record()
-    marks[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(marks)) / 1e3
+        event.record()
+    events[-1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
 def _host_seconds(work: Callable[[], object]) -> float:
@@ -40,37 +40,38 @@ def _host_seconds(work: Callable[[], object]) -> float:
 
 
 def read_bandwidth(device: torch.device) -> float:
-    """Bytes a second, from a sum over a large buffer."""
+    """Measures the memory bandwidth in bytes a second, by a sum over a large buffer."""
     probe = torch.rand(_PROBE_BYTES[device.type] // 4, device=device)
     return probe.nbytes / seconds_of(probe.sum, device)
 
 
 def step_weights(pair: Pair) -> list[Tensor]:
-    """The matrices that every row meets: the target's layers, the drafter, and an output head for each.
+    """Lists the matrices that every row meets: the target's layers, the drafter, and an output head for each.
 
     The drafter's K and V weights count twice, for its block and for the new context.
     """
     weights = [*_matrices(pair.target.layers), pair.target.head_weight]
     if drafter := pair.drafter:
-        weights += [*_matrices(drafter, but=drafter.embed_tokens), drafter.context_projection()[0]]
-        weights += [] if drafter.lm_head else [pair.target.head_weight]
+        weights += [*_matrices(drafter, skip=drafter.embed_tokens), drafter.context_projection()[0]]
+        if not drafter.lm_head:
+            weights.append(pair.target.head_weight)
     return weights
 
 
-def _matrices(model: nn.Module, but: nn.Module | None = None) -> list[Tensor]:
-    return [module.weight for module in model.modules() if isinstance(module, Linear) and module is not but]
+def _matrices(model: nn.Module, skip: nn.Module | None = None) -> list[Tensor]:
+    return [module.weight for module in model.modules() if isinstance(module, Linear) and module is not skip]
 
 
 def expert_weights(pair: Pair, touched: float) -> list[Tensor]:
-    """In each layer that has experts, the two stacked matrices of `touched` of them."""
+    """Lists the two stacked matrices of `touched` experts, for each mixture-of-experts layer."""
     stacks = [stack for module in pair.target.modules() if isinstance(module, Experts) for stack in module.parameters()]
     return [stack.flatten(0, 1)[: round(touched * stack.shape[1])] for stack in stacks]
 
 
 def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
-    """What a step reads of one request: the K/V that its layers see, and its recurrent state.
+    """Counts the bytes that a step reads for one request: its KV cache and its recurrent state.
 
-    `ranks` share the target's K/V.
+    `ranks` context-parallel ranks share the target's KV cache.
     """
     target, itemsize = pair.target.spec, pair.dtype.itemsize
     entries = target.attention_layers * context * target.kv_heads * target.head_dim // ranks
@@ -82,7 +83,7 @@ def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
 
 
 def products_seconds(pair: Pair, rows: int, touched: float = 0, repeats: int = 9) -> float:
-    """Each of `step_weights` times `rows` rows, by the vendor's library, with nothing in between.
+    """Times a GEMM of `rows` rows with each of `step_weights`, by the vendor's library, with nothing in between.
 
     A layer's `touched` experts go as one matrix, times the rows that each of them has on average.
     """
@@ -92,8 +93,8 @@ def products_seconds(pair: Pair, rows: int, touched: float = 0, repeats: int = 9
     sizes = {(count, weight.shape[1]) for weight, count in work}
     inputs = {size: torch.randn(size, dtype=pair.dtype, device=pair.device) for size in sizes}
 
-    def products() -> None:
+    def gemms() -> None:
         for weight, count in work:
             F.linear(inputs[count, weight.shape[1]], weight)
 
-    return seconds_of(products, pair.device, repeats)
+    return seconds_of(gemms, pair.device, repeats)

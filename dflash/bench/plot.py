@@ -32,10 +32,10 @@ def draw(timings: Sequence["StepTiming"], subject: str, path: Path) -> None:
         batches = [timing.batch for timing in own]
         (line,) = axes.plot(batches, [t.step_ms for t in own], "o-", label=f"step, {context:,} tokens of context")
         axes.plot(batches, [t.floor_ms for t in own], "--", color=line.get_color(), label="its floor")
-    products = sorted({timing.batch: timing.products_ms for timing in timings}.items())
-    axes.plot(*zip(*products, strict=True), ":", color="gray", label="the vendor's matrix products alone")
+    gemms = sorted({timing.batch: timing.products_ms for timing in timings}.items())
+    axes.plot(*zip(*gemms, strict=True), ":", color="gray", label="the vendor's GEMMs alone")
     axes.set_xscale("log", base=2)
-    axes.set_xticks([batch for batch, _ in products], [str(batch) for batch, _ in products])
+    axes.set_xticks([batch for batch, _ in gemms], [str(batch) for batch, _ in gemms])
     axes.set(xlabel="requests in the batch", ylabel="milliseconds a step", ylim=(0, None))
     axes.set_title(f"{subject}\n{first.device}, {first.dtype}, {first.rows} rows a request", size=10, parse_math=False)
     axes.grid(alpha=0.25)

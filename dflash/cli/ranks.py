@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dflash.errors import DFlashError
 from dflash.parallel.environment import launched_rank, launched_ranks
-from dflash.parallel.watchdog import LostRankError, contact, exit_now
+from dflash.parallel.watchdog import LostRankError, detect_lost_rank, exit_now
 
 if TYPE_CHECKING:
     from dflash.parallel.world import World
@@ -21,7 +21,7 @@ _GRACE_SECONDS = 15  # how long a rank that has failed waits for the others to d
 
 
 def together(work: Callable[[], T]) -> T:
-    """For what may fail on one rank only, such as its files. Then all ranks stop here."""
+    """Runs work that may fail on one rank only, such as reading its files. If it does, all ranks raise here."""
     if launched_ranks() == 1:
         return work()
     from dflash.parallel.world import join
@@ -30,7 +30,7 @@ def together(work: Callable[[], T]) -> T:
 
 
 def run_on_ranks(run: Callable[[bool], int]) -> int:
-    """`run` is told whether this is the first rank."""
+    """Calls `run`, with whether this is rank 0, and returns the exit code that all ranks agree on."""
     from dflash.parallel.world import join
 
     code, message = 2, ""
@@ -48,21 +48,27 @@ def run_on_ranks(run: Callable[[bool], int]) -> int:
             except (DFlashError, OSError) as error:
                 message = str(error)
         sys.stdout.flush()
-        return _agree(world, code, message)
+        return _agree_on_exit_code(world, code, message)
     except LostRankError as error:
         exit_now(f"rank {launched_rank()}: {message}" if message else error)
 
 
-def _agree(world: "World", code: int, message: str) -> int:
-    """The first rank with an error prints it. None leaves before that, since `torchrun` then ends the others."""
+def _agree_on_exit_code(world: "World", code: int, message: str) -> int:
+    """All-reduces the exit code, and has the lowest rank with an error print it.
+
+    No rank leaves before that, since `torchrun` would then end the others.
+    """
     import torch
     import torch.distributed as dist
 
-    outcome, handle = torch.tensor([code, (world.size - world.rank) * bool(message)]), world.farewell.handle
-    with contact():
-        work = dist.all_reduce(outcome, dist.ReduceOp.MAX, group=handle, async_op=True)
+    priority = world.size - world.rank if message else 0  # the highest belongs to the lowest rank with an error
+    highest, handle = torch.tensor([code, priority]), world.exit_group.handle
+    with detect_lost_rank():
+        work = dist.all_reduce(highest, dist.ReduceOp.MAX, group=handle, async_op=True)
         work.wait(timedelta(seconds=min(_GRACE_SECONDS, world.seconds) if message else world.seconds))
-        if outcome[1] == world.size - world.rank:
-            print(f"error: {f'rank {world.rank}: ' * bool(world.rank)}{message}", file=sys.stderr, flush=True)
+        shared_code, highest_priority = highest.tolist()
+        if message and priority == highest_priority:
+            where = f"rank {world.rank}: " if world.rank else ""
+            print(f"error: {where}{message}", file=sys.stderr, flush=True)
         dist.barrier(handle)
-    return int(outcome[0])
+    return shared_code

@@ -1,4 +1,4 @@
-"""A gate's verdict in the forms that CI systems show. Users' text stays text in both."""
+"""Renders a gate's verdict as JUnit XML or Markdown, for CI systems. Users' text is escaped in both."""
 
 import re
 from xml.etree import ElementTree
@@ -8,7 +8,7 @@ from dflash.eval.text import SHOWN, describe_fall, printable
 
 
 def render_junit(verdict: Verdict) -> str:
-    """A test case for each rule."""
+    """Returns JUnit XML with a test case for each of the gate's rules."""
     failures = sum(not outcome.passed for outcome in verdict.outcomes)
     counts = {"tests": str(len(verdict.outcomes)), "failures": str(failures), "errors": "0"}
     root = ElementTree.Element("testsuites", counts)
@@ -25,6 +25,7 @@ def render_junit(verdict: Verdict) -> str:
 
 
 def render_markdown(verdict: Verdict) -> str:
+    """Returns a Markdown table of the gate's rules, and a list of the requests that fell."""
     lines = [f"## dflash check {'passed' if verdict.passed else 'failed'}", ""]
     lines += ["| Rule | Result | Detail |", "|---|---|---|"]
     lines += [f"| {o.name} | {'pass' if o.passed else '**FAIL**'} | {_escaped(o.message)} |" for o in verdict.outcomes]
@@ -35,6 +36,6 @@ def render_markdown(verdict: Verdict) -> str:
 
 
 def _escaped(text: str) -> str:
-    """For use inside a line. The colon and the dot of what looks like an address would make it a link."""
+    """Escapes text for a line of Markdown, including the colon or dot that would turn it into a link."""
     text = re.sub(r"[\\`*_\[\]|~$#@!]|:(?=\S)|(?<=www)\.", r"\\\g<0>", printable(text), flags=re.IGNORECASE)
     return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")

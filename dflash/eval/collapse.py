@@ -1,4 +1,4 @@
-"""Whether one request's loss is a collapse: over a third, and more than its own noise explains.
+"""Tests whether one request's loss of acceptance is a collapse: over a third, and more than its noise explains.
 
 The tests work on *cost*, the steps that a token takes. `docs/gate.md` gives the reasons.
 """
@@ -12,33 +12,36 @@ from statistics import NormalDist, median
 from dflash.eval.run import RequestResult, shared_length
 
 COLLAPSE = 1 / 3
-_FALSE_ALARMS = 0.001  # the chance that noise passes a test in any request of a run
-_LEAST_VARIANCE = 2  # of a count of steps: a few equal steps do not show that there is no noise
+_FALSE_ALARM_RATE = 0.001  # the chance that noise passes a test in any request of a run
+_MIN_VARIANCE = 2  # of a count of steps: a few equal steps do not show that there is no noise
 _TEXT_NOISE = 0.25  # how much the cost varies between two answers to one prompt, as a share of it
 _NGRAM = 4
 
 
 class CollapseTest:
     def __init__(self, baseline: Sequence[RequestResult]) -> None:
-        self._threshold = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(baseline))
+        self._threshold = NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / len(baseline))
         self._typical_cost = median(_cost(request.emitted) for request in baseline if request.emitted)
 
     def __call__(self, base: RequestResult, new: RequestResult) -> bool:
         before, after = base.acceptance_length, new.acceptance_length
         if before is None or after is None or not loses_over(COLLAPSE, before, after):
             return False
-        if self._stands_out(*shared_steps(base, new)):
+        if self._is_significant(*shared_steps(base, new)):
             return True
-        return base.token_ids != new.token_ids and self._stands_out(
+        return base.token_ids != new.token_ids and self._is_significant(
             base.emitted, new.emitted, self._excusable_cost(base, new), _TEXT_NOISE
         )
 
     def _excusable_cost(self, base: RequestResult, new: RequestResult) -> float:
-        """What another answer may cost with no fault. The baseline's may have been an easy one, or a loop."""
+        """Returns the cost that another answer may have with no fault: the baseline's may be easy, or a loop."""
         more_repetition = max(0, _fresh_share(new.token_ids) - _fresh_share(base.token_ids))
         return max(_cost(base.emitted) / (1 - more_repetition), self._typical_cost)
 
-    def _stands_out(self, base: Sequence[int], new: Sequence[int], cost: float | None = None, noise: float = 0) -> bool:
+    def _is_significant(
+        self, base: Sequence[int], new: Sequence[int], cost: float | None = None, noise: float = 0
+    ) -> bool:
+        """Runs a one-sided z-test of whether the new cost is above `cost`, which is by default the baseline's."""
         if not base or not new:
             return False
         cost = cost or _cost(base)
@@ -47,7 +50,7 @@ class CollapseTest:
 
 
 def shared_steps(base: RequestResult, new: RequestResult) -> tuple[list[int], list[int]]:
-    """Each request's steps that lie wholly inside the text that the two have in common."""
+    """Returns each request's steps that lie wholly inside the text that the two have in common."""
     if base.token_ids == new.token_ids:
         return base.emitted, new.emitted
     room = shared_length(base.token_ids, new.token_ids) - 1  # prefill made the first token
@@ -67,12 +70,12 @@ def _cost(emitted: Sequence[int]) -> float:
 
 
 def _variance(emitted: Sequence[int]) -> float:
-    """Of the cost, if the steps are independent."""
+    """Estimates the variance of the cost, taking the steps as independent."""
     cost = _cost(emitted)
-    return (sum((count * cost - 1) ** 2 for count in emitted) + _LEAST_VARIANCE) / sum(emitted) ** 2
+    return (sum((count * cost - 1) ** 2 for count in emitted) + _MIN_VARIANCE) / sum(emitted) ** 2
 
 
 def _fresh_share(tokens: Sequence[int]) -> float:
-    """The share of a text that does not repeat an earlier part of it."""
+    """Returns the share of a text's n-grams that do not repeat an earlier one."""
     grams = list(zip(*(tokens[start:] for start in range(_NGRAM)), strict=False))
     return len(set(grams)) / len(grams) if grams else 1.0

@@ -31,24 +31,24 @@ class Fall:
 class Comparison:
     base: float
     new: float
-    """The pooled acceptance lengths."""
+    """`base` and `new` are the runs' pooled acceptance lengths."""
     interval: Interval | None
-    """Of `change`, paired by prompt, at 95%. One request gives none."""
+    """The 95% confidence interval of `change`, paired by prompt. It is None for a single request."""
     shared_change: float | None
     """The change on the text that the runs have in common, where the luck of the text has no part."""
     tolerance: float
     requests: int
     different_texts: int
     fallen: list[Fall]
-    """Collapses first, then by the size of the loss."""
+    """The requests that lost acceptance: collapses first, then by the size of the loss."""
     errored: list[str]
     """The new run's requests that ended with an error."""
     inconsistent: int
-    """Requests whose `emitted` does not add up to their tokens, as after an edit. They count as given."""
+    """How many requests' `emitted` does not add up to their tokens, as after an edit. They count as given."""
 
     @property
     def change(self) -> float:
-        """Relative: -0.05 is a loss of 5%."""
+        """The relative change of the pooled acceptance length: -0.05 is a loss of 5%."""
         return self.new / self.base - 1
 
     @property
@@ -70,10 +70,10 @@ class Comparison:
 
 
 def compare(base: Run, new: Run, *, tolerance: float = TOLERANCE) -> Comparison:
-    """Raises `ComparisonError` if the runs do not measure the same thing, or if one is not whole."""
+    """Compares acceptance, or raises `ComparisonError` if the runs measure different things or one is partial."""
     tolerance = checked_tolerance(tolerance)
     require_baseline(base)
-    _require_whole(new, "the new run", ("abort",))
+    _require_complete(new, "the new run", ("abort",))
     pairs = pair_requests(base, new)
     before, after = [old for old, _ in pairs], [request for _, request in pairs]
     is_collapse = CollapseTest(before)
@@ -104,10 +104,10 @@ def checked_tolerance(tolerance: float) -> float:
 
 
 def require_baseline(run: Run) -> None:
-    _require_whole(run, "the baseline", ("abort", "error"))
+    _require_complete(run, "the baseline", ("abort", "error"))
 
 
-def _require_whole(run: Run, label: str, unfinished: tuple[str, ...]) -> None:
+def _require_complete(run: Run, label: str, unfinished: tuple[str, ...]) -> None:
     for request in run.requests:
         if request.finish_reason in unfinished:
             raise ComparisonError(f"{label} is partial: request {request.id!r:.60} ended with {request.finish_reason}")
@@ -117,6 +117,8 @@ def _require_whole(run: Run, label: str, unfinished: tuple[str, ...]) -> None:
 
 def _shared_change(pairs: list[tuple[RequestResult, RequestResult]]) -> float | None:
     shared = [shared_steps(*pair) for pair in pairs]
-    steps = [sum(len(both[side]) for both in shared) for side in (0, 1)]
-    tokens = [sum(sum(both[side]) for both in shared) for side in (0, 1)]
-    return (tokens[1] / steps[1]) / (tokens[0] / steps[0]) - 1 if all(steps) else None
+    before = [count for emitted, _ in shared for count in emitted]
+    after = [count for _, emitted in shared for count in emitted]
+    if not before or not after:
+        return None
+    return (sum(after) / len(after)) / (sum(before) / len(before)) - 1

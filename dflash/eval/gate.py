@@ -1,4 +1,4 @@
-"""The CI gate: floors, a comparison with a baseline, and no request that went wrong."""
+"""The CI gate checks floors on acceptance, compares with a baseline, and fails if any request went wrong."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Verdict:
         return all(outcome.passed for outcome in self.outcomes)
 
     def __bool__(self) -> bool:
-        """So that `assert check(...)` can fail."""
+        """Is true only if the gate passed, so that `assert check(...)` can fail."""
         return self.passed
 
     def __str__(self) -> str:
@@ -45,7 +45,7 @@ def check(
     baseline: Run | None = None,
     tolerance: float = TOLERANCE,
 ) -> Verdict:
-    """A floor that is not given is off. A run that is empty or partial fails, whatever the floors."""
+    """Applies the gate's rules. A floor that is not given is off, and an empty or partial run always fails."""
     require_rules(min_acceptance, min_request_acceptance, baseline, tolerance)
     requests, acceptance = run.requests, pooled(run.requests)
     complete = _complete(requests)
@@ -88,7 +88,7 @@ def _complete(requests: Sequence[RequestResult]) -> Outcome:
 
 
 def _request_floor(requests: Sequence[RequestResult], floor: float) -> Outcome:
-    """An answer of one token took no step, and has no acceptance to judge."""
+    """Checks each request against the floor. An answer of one token took no step, and is left out."""
     figures = sorted((length, request.id) for request in requests if (length := request.acceptance_length))
     below = [f"{name} ({length:.3f})" for length, name in figures if length < floor]
     lowest = f"the lowest is {figure(figures[0][0] if figures else None, 3)}; the floor is {floor:g}"

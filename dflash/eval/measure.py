@@ -61,9 +61,9 @@ def evaluate(
         checks.flag("thinking", thinking)
     elif not checks.flag("raw", raw):
         thinking = default_thinking(engine.options)
-    workload = Workload(_records(prompts), params, engine.pair.tokenizer, engine.max_seq_len, thinking, raw)
+    workload = Workload(as_records(prompts), params, engine.pair.tokenizer, engine.max_seq_len, thinking, raw)
     settings = describe(engine, workload)
-    job = _job(settings, workload) if checks.flag("data_parallel", data_parallel) else None
+    job = _job_hash(settings, workload) if checks.flag("data_parallel", data_parallel) else None
     if job and world_size() > engine.options.ranks:
         settings["hardware"]["replicas"] = world_size() // engine.options.ranks
     if comparable_to is not None:
@@ -71,15 +71,17 @@ def evaluate(
         pair_ids({request.id: request.prompt_hash for request in comparable_to.requests}, workload.hashes)
 
     cached = speedup and engine.options.kv_cache.prefix_caching is not False
-    with _beside(engine, workload, drafting=True) if cached else nullcontext(engine) as timed:
+    with _sibling_engine(engine, workload, drafting=True) if cached else nullcontext(engine) as timed:
         answers, seconds = _answer_all(timed, workload, "eval" if progress else None, job)
     if cached:
         settings["options"]["kv_cache"]["prefix_caching"] = False
     requests = [_result(engine, *answers[name], content) for name, content in workload.hashes.items()]
-    return Run(settings, requests, seconds, _plain(engine, workload, answers, progress, job) if speedup else None)
+    return Run(
+        settings, requests, seconds, _compare_with_plain(engine, workload, answers, progress, job) if speedup else None
+    )
 
 
-def _records(prompts: Sequence[PromptRecord | str] | str | os.PathLike[str] | None) -> list[PromptRecord]:
+def as_records(prompts: Sequence[PromptRecord | str] | str | os.PathLike[str] | None) -> list[PromptRecord]:
     if prompts is None or isinstance(prompts, str | os.PathLike):
         return load_prompts(prompts)
     records = []
@@ -92,22 +94,22 @@ def _records(prompts: Sequence[PromptRecord | str] | str | os.PathLike[str] | No
     return records
 
 
-def _job(settings: dict[str, Any], workload: Workload) -> str:
-    """What replicas must have in common. Their folders and their hardware may differ."""
+def _job_hash(settings: dict[str, Any], workload: Workload) -> str:
+    """Hashes what all replicas must have in common. Their folders and their hardware may differ."""
     models = {key: settings[key] and settings[key]["hash"] for key in ("model", "draft")}
-    own = {"options": None, "versions": None, "hardware": settings["hardware"]["dtype"]}
-    return digest([settings | models | own, list(workload.hashes)])
+    per_machine = {"options": None, "versions": None, "hardware": settings["hardware"]["dtype"]}
+    return digest([settings | models | per_machine, list(workload.hashes)])
 
 
 def _answer_all(engine: Engine, workload: Workload, label: str | None, job: str | None) -> tuple[Answers, float]:
-    """Also returns the seconds that it took. A `label` switches the progress bar on, and a `job` data parallelism."""
+    """Returns the answers and the seconds taken. A `label` turns on the progress bar, a `job` data parallelism."""
     engine.warm_up(params=workload.params)
     engine.generate([[0]], SamplingParams(max_tokens=2, ignore_eos=True))
     replicas = Replicas(engine.options.ranks, len(workload.hashes), job)
     waiting, answers = deque(workload.first_turns[replicas.index :: replicas.count]), Answers()
     added: dict[int, Turn] = {}
     shown = 0
-    most = 2 * engine.options.max_batch  # the others wait here, so that a later turn can go before them
+    max_added = 2 * engine.options.max_batch  # the others wait here, so that a later turn can go before them
     console = Console(stderr=True, quiet=label is None)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     try:
@@ -115,7 +117,7 @@ def _answer_all(engine: Engine, workload: Workload, label: str | None, job: str 
             task, start = bar.add_task(label or "", total=len(workload.hashes)), time.perf_counter()
             while waiting or added:
                 ended = []
-                while waiting and len(added) < most:
+                while waiting and len(added) < max_added:
                     turn = waiting.popleft()
                     if len(turn.token_ids) < engine.max_seq_len:
                         added[engine.add(turn.token_ids, workload.params_for(turn))] = turn
@@ -163,8 +165,8 @@ def _result(engine: Engine, turn: Turn, completion: Completion, content: str) ->
     )
 
 
-def _beside(engine: Engine, workload: Workload, drafting: bool) -> Engine:
-    """The same weights, and no prefix cache. Its pools are sized to the prompts, to fit beside the first."""
+def _sibling_engine(engine: Engine, workload: Workload, drafting: bool) -> Engine:
+    """Opens an engine on the same weights, with no prefix cache and a KV cache just large enough for the prompts."""
     longest = min(workload.longest, engine.max_seq_len)
     cache = replace(engine.options.kv_cache, max_bytes=None, pool_ratio=None, avg_seq_len=longest, prefix_caching=False)
     options = replace(engine.options, max_seq_len=engine.max_seq_len, kv_cache=cache)
@@ -178,8 +180,10 @@ def _beside(engine: Engine, workload: Workload, drafting: bool) -> Engine:
     return second
 
 
-def _plain(engine: Engine, workload: Workload, answers: Answers, progress: bool, job: str | None) -> Speedup:
-    with _beside(engine, workload, drafting=False) as plain_engine:
+def _compare_with_plain(
+    engine: Engine, workload: Workload, answers: Answers, progress: bool, job: str | None
+) -> Speedup:
+    with _sibling_engine(engine, workload, drafting=False) as plain_engine:
         plain, seconds = _answer_all(plain_engine, workload, "plain" if progress else None, job)
     differences = {}
     for name in workload.hashes:

@@ -1,4 +1,4 @@
-"""Whether two runs can be compared, and which request of one answers the same prompt as which of the other."""
+"""Checks that two runs can be compared, and pairs their requests by prompt."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -22,7 +22,7 @@ _MUST_AGREE = {
 
 
 class ComparisonError(DFlashError):
-    """Two runs do not measure the same thing, or one of them is not whole."""
+    """Two runs do not measure the same thing, or one of them is partial."""
 
 
 def pair_requests(base: Run, new: Run) -> list[tuple[RequestResult, RequestResult]]:
@@ -37,7 +37,7 @@ def pair_requests(base: Run, new: Run) -> list[tuple[RequestResult, RequestResul
 
 
 def require_same_settings(base: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    before, after = _binding(base), _binding(new)
+    before, after = _settings_to_match(base), _settings_to_match(new)
     differing = [
         f"{field} is {before.get(field)!r:.80} in the baseline and {after.get(field)!r:.80} in the new run"
         for field in before | after
@@ -48,7 +48,7 @@ def require_same_settings(base: Mapping[str, Any], new: Mapping[str, Any]) -> No
 
 
 def pair_ids(base: Mapping[str, str | None], new: Mapping[str, str | None]) -> dict[str, str]:
-    """From each run's content hashes by id, to the new id for each of the baseline's."""
+    """Maps each of the baseline's ids to the new run's, given each run's content hashes by id."""
     changed = [name for name, content in base.items() if content and new.get(name) not in (None, content)]
     if base.keys() == new.keys() and not changed:
         return {name: name for name in base}
@@ -56,7 +56,7 @@ def pair_ids(base: Mapping[str, str | None], new: Mapping[str, str | None]) -> d
         # A file without ids numbers its prompts, so another order gives the same prompts other ids.
         return dict(zip(_by_content(base), _by_content(new), strict=True))
     problems = [
-        f"{what} {_some(names)}"
+        f"{what} {_first_few(names)}"
         for what, names in (
             ("the new run lacks", [name for name in base if name not in new]),
             ("the baseline lacks", [name for name in new if name not in base]),
@@ -71,8 +71,8 @@ def _by_content(hashes: Mapping[str, str | None]) -> list[str]:
     return sorted(hashes, key=lambda name: (hashes[name], name))
 
 
-def _binding(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A sampling option that a file lacks was added after it, and so had its default."""
+def _settings_to_match(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that must agree. A sampling option that a file lacks is newer, and had its default."""
     sampling = asdict(SamplingParams()) | (settings.get("sampling") or {})
     del sampling["logprobs"]  # it changes no token
     return {
@@ -86,9 +86,9 @@ def _hash(settings: Mapping[str, Any], key: str) -> Any:
     return (settings.get(key) or {}).get("hash")
 
 
-def _some(names: Collection[str]) -> str:
+def _first_few(names: Collection[str]) -> str:
     shown = ", ".join(f"{name!r:.60}" for name in list(names)[:3])
-    return shown + f" and {len(names) - 3} more" * (len(names) > 3)
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
 
 
 def _refusal(cause: str) -> ComparisonError:

@@ -1,4 +1,4 @@
-"""The target's view of a finished text, from one pass without a cache. It tells rounding from corruption."""
+"""Rescores a finished text in one pass of the target with no KV cache, to tell rounding from corruption."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from dflash.models.views import run_target
 def first_difference(
     target: Target, prompt: Sequence[int], answer: Sequence[int], expected: Sequence[int]
 ) -> Difference | None:
-    """Where two answers to `prompt` part, or None if one begins with the other."""
+    """Finds the first token at which two answers to `prompt` differ, or None if one begins with the other."""
     at = shared_length(answer, expected)
     if at == min(len(answer), len(expected)):
         return None

@@ -22,7 +22,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class RequestResult:
-    """One answer. A comparison needs only the first four fields."""
+    """One request's answer and its acceptance. A comparison needs only the first four fields."""
 
     id: str
     token_ids: list[int]
@@ -38,9 +38,9 @@ class RequestResult:
     marks: str = ""
     """`text` as counts of characters: in `c3d12u1`, 3 are corrected, 12 drafted and 1 undecided."""
     checked_drafts: int = 0
-    """Over all steps, accepted or not."""
+    """The drafts that the target verified in all steps, accepted or not."""
     plain_steps: int = 0
-    """The steps that checked no draft. Each emits one token."""
+    """The steps in which speculation was off. Each emits one token."""
 
     @property
     def acceptance_length(self) -> float | None:
@@ -48,7 +48,7 @@ class RequestResult:
 
     @property
     def spans(self) -> list[Span]:
-        """The pieces that make up `text`."""
+        """The pieces that make up `text`, each marked by whether it was drafted."""
         spans, start = [], 0
         for mark, count in re.findall(r"([dcu])(\d{1,9})", self.marks):
             spans.append(Span(self.text[start : start + int(count)], None if mark == UNDECIDED else mark == DRAFTED))
@@ -58,7 +58,7 @@ class RequestResult:
 
 @dataclass(frozen=True)
 class Difference:
-    """Where a text first leaves another, with the target's view of it from a pass without a cache."""
+    """The first token at which a text differs from another, with the target's logit margin between the two."""
 
     position: int
     token: int
@@ -69,17 +69,20 @@ class Difference:
 
 @dataclass(frozen=True)
 class Speedup:
-    """Plain decoding of the same prompts."""
+    """The result of decoding the same prompts with speculation off."""
 
     plain_tokens: int
     plain_seconds: float
     differences: dict[str, Difference]
-    """By request id, where the text is not that of plain decoding."""
+    """The first difference of each request whose text is not that of plain decoding, by request id."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """`docs/eval.md` lists the keys of `settings`. `seconds` covers prefill and decoding, and no loading."""
+    """The requests of one evaluation and its settings, whose keys `docs/eval.md` lists.
+
+    `seconds` covers prefill and decoding, and no loading.
+    """
 
     settings: dict[str, Any]
     requests: list[RequestResult]
@@ -88,7 +91,7 @@ class Run:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two texts have in common at their start."""
+    """Returns the length of two texts' common prefix, in tokens."""
     if first == second:
         return len(first)
     unequal = (at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)

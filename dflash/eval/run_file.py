@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from dflash.errors import DFlashError
 from dflash.eval.run import Difference, RequestResult, Run, Speedup
@@ -24,7 +24,7 @@ class RunFileError(DFlashError):
 
 
 def save_run(run: Run, path: str | os.PathLike[str]) -> None:
-    """Writes the file whole or not at all. It is ASCII, with a line for each request, so that it diffs well."""
+    """Writes a run file atomically. It is ASCII, with a line for each request, so that it diffs well."""
     head = {
         "format_version": FORMAT_VERSION,
         "settings": run.settings,
@@ -38,14 +38,14 @@ def save_run(run: Run, path: str | os.PathLike[str]) -> None:
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """The file's `summary` is not read: `summarize` computes it from the requests."""
+    """Reads a run file. Its `summary` is not read: `summarize` computes that from the requests."""
     content = _document(Path(path))
     if not isinstance(content, dict) or "format_version" not in content:
         raise RunFileError(f"{path} is not a run file: it has no format_version; `dflash eval --out` writes one")
     try:
         version = _fields(content, "", {"format_version": _COUNT})["format_version"]
         if version != FORMAT_VERSION:
-            advice = "; upgrade dflash-engine" * (version > FORMAT_VERSION)
+            advice = "; upgrade dflash-engine" if version > FORMAT_VERSION else ""
             raise RunFileError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}{advice}")
         return _run(content)
     except ValueError as error:
@@ -68,7 +68,9 @@ def _document(path: Path) -> Any:
         raise RunFileError(f"{path} is not a run file, or is cut short: it is not valid JSON ({error})") from None
 
 
-_Rule = tuple[str, Callable[[Any], bool]]
+class _Rule(NamedTuple):
+    expects: str  # for the error message
+    fits: Callable[[Any], bool]
 
 
 def _counts(low: int, high: int) -> _Rule:
@@ -77,19 +79,21 @@ def _counts(low: int, high: int) -> _Rule:
             return False
         return not value or (min(value) >= low and max(value) <= high)
 
-    return f"a list of whole numbers from {low} to {high}", fits
+    return _Rule(f"a list of whole numbers from {low} to {high}", fits)
 
 
-_COUNT: _Rule = "a whole number", lambda value: type(value) is int and 0 <= value <= _MAX_COUNT
-_NUMBER: _Rule = "a number", lambda value: type(value) in (int, float) and abs(value) < 1e300
-_SECONDS: _Rule = "a time above 0", lambda value: _NUMBER[1](value) and value > 0
-_TEXT: _Rule = "text", lambda value: isinstance(value, str)
-_OBJECT: _Rule = "an object", lambda value: isinstance(value, dict)
+_COUNT = _Rule("a whole number", lambda value: type(value) is int and 0 <= value <= _MAX_COUNT)
+_NUMBER = _Rule("a number", lambda value: type(value) in (int, float) and abs(value) < 1e300)
+_SECONDS = _Rule("a time above 0", lambda value: _NUMBER.fits(value) and value > 0)
+_TEXT = _Rule("text", lambda value: isinstance(value, str))
+_OBJECT = _Rule("an object", lambda value: isinstance(value, dict))
 _REQUEST: dict[str, _Rule] = {
-    "id": ("text", lambda value: type(value) in (str, int)),
+    "id": _Rule("text", lambda value: type(value) in (str, int)),
     "token_ids": _counts(0, _MAX_COUNT),
     "emitted": _counts(1, _MAX_EMITTED),
-    "finish_reason": (f"one of {', '.join(get_args(FinishReason))}", lambda value: value in get_args(FinishReason)),
+    "finish_reason": _Rule(
+        f"one of {', '.join(get_args(FinishReason))}", lambda value: value in get_args(FinishReason)
+    ),
 }
 _REQUEST_DETAILS = {
     **dict.fromkeys(("nonfinite_drafts", "prompt_tokens", "checked_drafts", "plain_steps"), _COUNT),
@@ -100,7 +104,7 @@ _REQUEST_DETAILS = {
 def _fields(
     entry: Any, where: str, needed: dict[str, _Rule], optional: dict[str, _Rule] | None = None
 ) -> dict[str, Any]:
-    """The checked values. Other keys are passed over, so that a later release can add some within a version."""
+    """Returns the checked values. Other keys are ignored, so that a later release can add some within a version."""
     if not isinstance(entry, dict):
         raise ValueError(f"{where}expected an object, not {entry!r:.60}")
     values = {}
@@ -115,9 +119,9 @@ def _fields(
 
 
 def _run(content: dict[str, Any]) -> Run:
-    needed = {"settings": _OBJECT, "requests": ("a list", lambda value: isinstance(value, list))}
+    needed = {"settings": _OBJECT, "requests": _Rule("a list", lambda value: isinstance(value, list))}
     top = _fields(content, "", needed, {"seconds": _SECONDS, "speedup": _OBJECT})
-    sizes = {"block_size": ("a block size", lambda value: _counts(1, _MAX_EMITTED)[1]([value]))}
+    sizes = {"block_size": _Rule("a block size", lambda value: type(value) is int and 1 <= value <= _MAX_EMITTED)}
     _fields(
         top["settings"], "settings: ", {}, sizes | dict.fromkeys(("model", "draft", "sampling", "prompts"), _OBJECT)
     )

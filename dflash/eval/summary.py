@@ -24,16 +24,16 @@ class Split:
 
 @dataclass(frozen=True)
 class Summary:
-    """A figure is None where there is nothing to compute it from."""
+    """The figures of a run. One is None where there is nothing to compute it from."""
 
     acceptance_length: float | None
     """Tokens per verify step, pooled over all steps."""
     interval: Interval | None
-    """Of `acceptance_length`, at 95%."""
+    """The 95% confidence interval of `acceptance_length`."""
     mean_of_requests: float | None
-    """The DFlash paper's figure."""
+    """The mean of the requests' own acceptance lengths, which is the DFlash paper's figure."""
     accepted_drafts: float | None
-    """For each step: TensorRT-LLM's figure, one less than `acceptance_length`."""
+    """Accepted drafts per step, which is TensorRT-LLM's figure: one less than `acceptance_length`."""
     reach: list[float]
     """The share of steps in which the first draft was accepted, the second, and so on."""
     requests: int
@@ -46,12 +46,12 @@ class Summary:
     speedup: float | None
     by_category: list[Split]
     by_context: list[Split]
-    """A step counts under the length of the prompt and the answer so far."""
+    """Acceptance by context length. A step counts under the length of the prompt and the answer so far."""
     worst: list[Split]
     checked_drafts: float | None = None
-    """For each step, accepted or not."""
+    """The drafts that the target verified per step, accepted or not."""
     plain_steps: int = 0
-    """The steps that checked no draft. They count in every figure above."""
+    """The steps in which speculation was off. They count in every figure above."""
 
 
 def summarize(run: Run) -> Summary:
@@ -84,6 +84,7 @@ def summarize(run: Run) -> Summary:
 
 
 def _reach(requests: Sequence[RequestResult], block_size: int) -> list[float]:
+    """Returns, for each draft position, the share of steps that accepted it."""
     counts = Counter(count for request in requests for count in request.emitted)
     shares, left = [], counts.total()
     for position in range(1, max(block_size, *counts) if counts else 1):
@@ -113,7 +114,9 @@ def _by_context(requests: Sequence[RequestResult]) -> list[Split]:
             counts[end].append(count)
             owners[end].add(request.id)
             context += count
-    return [
-        Split(f"{end // 2 * (end > _SHORTEST_BAND)}-{end - 1}", len(owners[end]), len(counts[end]), fmean(counts[end]))
-        for end in sorted(counts)
-    ]
+    return [Split(_band_name(end), len(owners[end]), len(counts[end]), fmean(counts[end])) for end in sorted(counts)]
+
+
+def _band_name(end: int) -> str:
+    start = end // 2 if end > _SHORTEST_BAND else 0
+    return f"{start}-{end - 1}"

@@ -1,4 +1,4 @@
-"""Figures as lines of text. Users' ids and categories pass through `printable` on their way to any output."""
+"""Formats runs and comparisons as text. Users' ids and categories pass through `printable` first."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,14 @@ from dflash.eval.summary import Split, Summary, summarize
 SHOWN = 20  # the most rows of a list that can grow with the prompts
 
 
-def printable(text: str, most: int | None = None) -> str:
-    """On one line, with control characters and all else that XML or a terminal would act on written as escapes."""
+def printable(text: str, max_length: int | None = None) -> str:
+    """Puts text on one line, and escapes control characters and all else that XML or a terminal would act on."""
     shown = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    return shown if most is None or len(shown) <= most else shown[: most - 3] + "..."
+    return shown if max_length is None or len(shown) <= max_length else shown[: max_length - 3] + "..."
 
 
 def listed(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - SHOWN} more" * (len(names) > SHOWN)
+    rest = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
     return ", ".join(printable(name, 120) for name in names[:SHOWN]) + rest
 
 
@@ -67,13 +67,19 @@ def describe_change(comparison: Comparison) -> str:
 
 
 def describe_fall(fall: Fall) -> str:
-    notes = ", another text" * (not fall.same_text) + ", collapsed" * fall.collapsed
-    return f"{printable(fall.id, 120)}: {fall.base:.2f} to {fall.new:.2f}, {fall.change:+.1%}{notes}"
+    parts = [f"{fall.base:.2f} to {fall.new:.2f}", f"{fall.change:+.1%}"]
+    if not fall.same_text:
+        parts.append("another text")
+    if fall.collapsed:
+        parts.append("collapsed")
+    return f"{printable(fall.id, 120)}: {', '.join(parts)}"
 
 
 def describe_result(comparison: Comparison) -> str:
     limit = f"the tolerance of {comparison.tolerance * 100:g}%"
-    causes = [f"the pooled loss is above {limit}"] * comparison.pooled_regression
+    causes = []
+    if comparison.pooled_regression:
+        causes.append(f"the pooled loss is above {limit}")
     if comparison.collapsed:
         causes.append(f"collapsed: {listed([fall.id for fall in comparison.collapsed])}")
     if comparison.errored:
@@ -89,12 +95,15 @@ def describe_speculation(run: Run, summary: Summary) -> str:
     mode, tree = run.settings.get("speculation"), run.settings.get("tree_size")
     parts = [printable(str(mode or "none"), 20)]
     if tree:
-        parts[0] += f", {'trees of up to ' * (mode == 'auto')}{printable(str(tree), 20)} rows"
+        rows = f"{printable(str(tree), 20)} rows"
+        parts[0] += f", trees of up to {rows}" if mode == "auto" else f", {rows}"
     if summary.checked_drafts:
         parts.append(f"{summary.checked_drafts:.1f} drafts checked a step")
     if mode and summary.plain_steps:
-        parts.append(f"the drafter rested in {summary.plain_steps} of {summary.steps} steps")
-    return "; ".join(parts + ["deterministic"] * bool(run.settings.get("deterministic")))
+        parts.append(f"speculation was off in {summary.plain_steps} of {summary.steps} steps")
+    if run.settings.get("deterministic"):
+        parts.append("deterministic")
+    return "; ".join(parts)
 
 
 def _template(run: Run) -> str:

@@ -1,4 +1,4 @@
-"""Agreement between the ranks' hosts, on Gloo. No device is waited for."""
+"""Collectives between the ranks' hosts, on Gloo, with no device sync."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,28 +10,28 @@ import torch.distributed as dist
 
 from dflash.errors import DFlashError, RankError
 from dflash.parallel.group import ALONE, Group
-from dflash.parallel.watchdog import LostRankError, contact
+from dflash.parallel.watchdog import LostRankError, detect_lost_rank
 
 T = TypeVar("T")
 
 
 def number_of(text: str) -> int:
-    """A hash that is the same in every process, and fits an int64."""
+    """Returns a hash of the text that is the same in every process, and fits an int64."""
     return int.from_bytes(blake2b(text.encode(errors="backslashreplace"), digest_size=7).digest())
 
 
 @dataclass(frozen=True)
 class Hosts:
-    """Every exchange opens with two numbers, of which one says what it is about. So ranks that have come to different
-    places in the program still match in size, and all of them get an error.
+    """Exchanges values between hosts, and checks each time that all ranks are at the same place in the program.
 
-    `what` names, for that error, the things that must be equal, and `state` holds them.
+    Every exchange opens with an all-gather of two integers, of which one is a hash of its topic. So ranks that have
+    diverged still match in size, and all get an error. `state` holds what must be equal, and `what` names it.
     """
 
     group: Group = ALONE
 
     def numbers(self, what: str, state: object = None, own: int = 0) -> list[int]:
-        """Returns each rank's `own`."""
+        """All-gathers one integer: returns each rank's `own`."""
         topics, numbers = self.group.all_gather(
             torch.tensor([number_of(f"{what} {state}"), own], device="cpu")
         ).T.tolist()
@@ -43,11 +43,11 @@ class Hosts:
         return numbers
 
     def objects(self, what: str, state: object, own: T) -> list[T]:
-        """Returns each rank's `own`."""
+        """All-gathers one picklable object: returns each rank's `own`."""
         self.numbers(what, state)
         everyone: list[Any] = [own] * self.group.size
         if self.group.handle is not None:
-            with contact():
+            with detect_lost_rank():
                 dist.all_gather_object(everyone, own, group=self.group.handle)
         return everyone
 

@@ -1,5 +1,8 @@
-"""Which ranks share what. Rank `(replica * context + c) * tensor + t` holds part `t` of the weights and part `c` of
-the target's K/V, so the ranks that talk most are neighbours."""
+"""The device mesh: the process groups for tensor and context parallelism.
+
+Rank `(replica * context + c) * tensor + t` holds shard `t` of the weights and shard `c` of the target's KV cache, so
+the ranks that talk most are neighbours.
+"""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,7 +18,7 @@ from dflash.parallel.world import World, join, world_size
 
 @dataclass(frozen=True)
 class Mesh:
-    """This rank's groups. The ranks of a *replica* run one engine together."""
+    """This rank's process groups. The ranks of a *replica* run one engine together."""
 
     tensor: Group = ALONE
     context: Group = ALONE
@@ -29,7 +32,7 @@ SINGLE = Mesh()
 
 
 def mesh_for(tensor: int, context: int, device: torch.device) -> Mesh:
-    """Every rank must call it, unless both sizes are 1."""
+    """Returns this rank's mesh. Every rank must call it, unless both sizes are 1."""
     ranks, launched = tensor * context, world_size()
     if ranks == 1:
         return SINGLE
@@ -45,23 +48,25 @@ def mesh_for(tensor: int, context: int, device: torch.device) -> Mesh:
 
 @cache
 def _mesh_in(world: World, tensor: int, context: int, device: torch.device) -> Mesh:
-    """Groups are costly, so a process's engines share them."""
+    """Creates the process groups. They are costly, so a process's engines share them."""
     ranks, nccl = tensor * context, device.type == "cuda" and world.has_nccl
-    card = str(torch.cuda.get_device_properties(device).uuid) if nccl else None
-    cards = world.hosts.objects("tensor_parallel, context_parallel and device", (tensor, context, device.type), card)
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if nccl else None
+    gpus = world.hosts.objects("tensor_parallel, context_parallel and device", (tensor, context, device.type), gpu)
     replicas = [range(first, first + ranks) for first in range(0, world.size, ranks)]
-    if nccl and any(len({cards[rank] for rank in team}) < ranks for team in replicas):
+    if nccl and any(len({gpus[rank] for rank in members}) < ranks for members in replicas):
         raise OptionError(f"NCCL needs a GPU for each of the {ranks} ranks of an engine, and some have the same one")
 
     backend = "nccl" if nccl else "gloo"
     replica = world.split(replicas, backend)
 
-    def part(teams: list[range]) -> Group:
-        return ALONE if len(teams[0]) == 1 else replica if teams == replicas else world.split(teams, backend)
+    def own_group(partition: list[range]) -> Group:
+        if len(partition[0]) == 1:
+            return ALONE
+        return replica if partition == replicas else world.split(partition, backend)
 
     groups = (
-        part([range(first, first + tensor) for first in range(0, world.size, tensor)]),
-        part([team[first::tensor] for team in replicas for first in range(tensor)]),
+        own_group([range(first, first + tensor) for first in range(0, world.size, tensor)]),
+        own_group([members[first::tensor] for members in replicas for first in range(tensor)]),
         replica,
     )
     watch = world.watch if nccl else nullcontext()

@@ -1,4 +1,4 @@
-"""What a rank does when another one has died or hangs."""
+"""Detects that another rank has died or hangs, and reports it or ends the process."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from dflash.parallel.environment import TIMEOUT, launched_rank
 _BROKEN = re.compile(
     r"Connection (closed|reset|refused)|Broken pipe|[Tt]imed? ?out|Socket closed|NCCL error|remote proc"
 )
-_LAST_WORDS_SECONDS = 5.0  # the host's own timeout comes first, and raises
+_GRACE_SECONDS = 5.0  # the host's own timeout comes first, and raises
 
 
 class LostRankError(RankError):
@@ -30,8 +30,8 @@ def _lost(cause: str) -> LostRankError:
 
 
 @contextmanager
-def contact() -> Iterator[None]:
-    """Gloo reports a dead peer as a bare `RuntimeError`, which only its text tells from others."""
+def detect_lost_rank() -> Iterator[None]:
+    """Raises `LostRankError` for a dead peer. Gloo gives a bare `RuntimeError`, known only by its text."""
     try:
         yield
     except RuntimeError as error:
@@ -41,7 +41,7 @@ def contact() -> Iterator[None]:
 
 
 def exit_now(message: object) -> NoReturn:
-    """With a collective that will never end, an orderly exit would wait for it."""
+    """Prints an error and exits at once. An orderly exit would wait for a collective that will never end."""
     with suppress(OSError, ValueError):
         sys.stdout.flush()
     os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
@@ -59,7 +59,7 @@ class Watchdog:
         threading.Thread(target=self._watch, name="dflash-watchdog", daemon=True).start()
 
     def __enter__(self) -> None:
-        self._deadlines.append(time.monotonic() + self._seconds + _LAST_WORDS_SECONDS)
+        self._deadlines.append(time.monotonic() + self._seconds + _GRACE_SECONDS)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self._deadlines.pop()

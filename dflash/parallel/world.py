@@ -13,7 +13,7 @@ from dflash.errors import OptionError
 from dflash.parallel.environment import launched_ranks, local_rank, timeout_seconds
 from dflash.parallel.group import Group
 from dflash.parallel.hosts import Hosts
-from dflash.parallel.watchdog import Watchdog, contact
+from dflash.parallel.watchdog import Watchdog, detect_lost_rank
 
 
 def world_size() -> int:
@@ -21,12 +21,12 @@ def world_size() -> int:
 
 
 def own_gpu() -> int:
-    """The index that "cuda" stands for: the one that the caller has set, else one for each rank of this machine."""
+    """Returns the index that "cuda" stands for: the one that the caller has set, else one for each local rank."""
     return torch.cuda.current_device() or local_rank() % torch.cuda.device_count()
 
 
 class World:
-    """It talks on groups of its own, so that nothing mixes with the caller's collectives."""
+    """All ranks of a launch. It has process groups of its own, so that nothing mixes with the caller's collectives."""
 
     def __init__(self) -> None:
         self.size, self.rank, self.seconds = dist.get_world_size(), dist.get_rank(), timeout_seconds()
@@ -34,19 +34,19 @@ class World:
         self.watch: AbstractContextManager[None] = Watchdog(self.seconds) if self.has_nccl else nullcontext()
         everyone = [range(self.size)]
         self.hosts = Hosts(self.split(everyone))
-        self.tally = self.split(everyone)  # its sums stay open during other exchanges
-        self.farewell = self.split(everyone)  # a rank that fails comes here while the others are anywhere
+        self.progress_group = self.split(everyone)  # its all-reduces stay pending during other collectives
+        self.exit_group = self.split(everyone)  # a rank that fails comes here while the others are anywhere
 
-    def split(self, teams: Sequence[Sequence[int]], backend: str = "gloo") -> Group:
-        """This rank's group. Every rank must call it, with the same `teams`."""
-        with contact():
-            handles = [dist.new_group(list(team), timedelta(seconds=self.seconds), backend) for team in teams]
-        team, handle = next(entry for entry in zip(teams, handles, strict=True) if self.rank in entry[0])
-        return Group(len(team), team.index(self.rank), handle)
+    def split(self, partition: Sequence[Sequence[int]], backend: str = "gloo") -> Group:
+        """Creates a process group for each part, and returns this rank's. Every rank must make the same call."""
+        with detect_lost_rank():
+            handles = [dist.new_group(list(members), timedelta(seconds=self.seconds), backend) for members in partition]
+        members, handle = next(entry for entry in zip(partition, handles, strict=True) if self.rank in entry[0])
+        return Group(len(members), members.index(self.rank), handle)
 
 
 def join() -> World:
-    """Every rank must call it."""
+    """Returns the world, and starts the default process group if there is none. Every rank must call it."""
     if dist.is_initialized():
         return _world_of(dist.group.WORLD)
     backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"

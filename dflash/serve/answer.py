@@ -1,4 +1,4 @@
-"""One request's answer in OpenAI's shapes, whole or as server-sent events."""
+"""Formats one request's answer as OpenAI's API does, whole or as server-sent events."""
 
 import json
 import secrets
@@ -21,18 +21,18 @@ def event(content: dict[str, Any]) -> str:
 
 
 class Answer:
-    def __init__(self, asked: ApiRequest, model: str, spelling: TokenBytes) -> None:
-        self._asked, self._choices = asked, asked.n * len(asked.prompts)
+    def __init__(self, request: ApiRequest, model: str, token_bytes: TokenBytes) -> None:
+        self._request, self._choices = request, request.n * len(request.prompts)
         prefix, kind = "cmpl", "text_completion"
-        if asked.chat:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if asked.stream else "chat.completion"
+        if request.chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
         self._head = {
             "id": f"{prefix}-{secrets.token_hex(16)}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
-        self._logprobs = [(ChatLogprobs if asked.chat else TextLogprobs)(spelling) for _ in range(self._choices)]
+        self._logprobs = [(ChatLogprobs if request.chat else TextLogprobs)(token_bytes) for _ in range(self._choices)]
         self._done: dict[int, Completion] = {}
 
     @property
@@ -40,38 +40,38 @@ class Answer:
         return len(self._done) == self._choices
 
     def whole(self, news: Mapping[int, Sequence[Piece]]) -> str:
-        """`news` holds all pieces of all choices."""
+        """Returns the body of a response that does not stream. `news` holds all pieces of all choices."""
         # Encoding holds the GIL, so the engine gets a turn between choices.
         choices = ",".join(to_json(self._choice(index, news[index])) for index in range(self._choices))
         return f'{to_json(self._head | {"usage": self._usage()})[:-1]},"choices":[{choices}]}}'
 
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._chunk({"index": index} | role) for index in range(self._choices) if self._asked.chat)
+        return "".join(self._chunk({"index": index} | role) for index in range(self._choices) if self._request.chat)
 
     def events(self, news: Mapping[int, Sequence[Piece]]) -> str:
         """Returns one chunk for each choice that has news, and after the last ones the stream's end."""
         text = "".join(self._chunk(self._choice(index, pieces)) for index, pieces in news.items())
-        if self.finished and self._asked.include_usage:
+        if self.finished and self._request.include_usage:
             text += event(self._head | {"choices": [], "usage": self._usage()})
         return text + "data: [DONE]\n\n" if self.finished else text
 
     def _chunk(self, choice: dict[str, Any]) -> str:
-        return event(self._head | {"choices": [choice]} | ({"usage": None} if self._asked.include_usage else {}))
+        return event(self._head | {"choices": [choice]} | ({"usage": None} if self._request.include_usage else {}))
 
     def _choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
-        asked, text = self._asked, "".join(piece.text for piece in pieces)
+        request, text = self._request, "".join(piece.text for piece in pieces)
         tokens = [token for piece in pieces for token in piece.token_ids]
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
-        if not asked.chat:
+        if not request.chat:
             choice["text"] = text
-        elif asked.stream:
+        elif request.stream:
             choice["delta"] = {"content": text}
         else:
             choice["message"] = {"role": "assistant", "content": text, "refusal": None}
-        if asked.params.logprobs is not None:
+        if request.params.logprobs is not None:
             choice["logprobs"] = self._logprobs[index](tokens, [one for p in pieces for one in p.logprobs or ()])
-        if asked.return_token_ids:
+        if request.return_token_ids:
             choice["token_ids"] = tokens
         if completion := pieces[-1].completion:
             self._done[index] = completion
@@ -80,9 +80,9 @@ class Answer:
 
     def _usage(self) -> dict[str, Any]:
         done = self._done.values()
-        prompt = sum(len(self._done[first].prompt_token_ids) for first in range(0, self._choices, self._asked.n))
-        written, drafted = sum(len(one.token_ids) for one in done), sum(sum(one.drafted) for one in done)
+        prompt = sum(len(self._done[first].prompt_token_ids) for first in range(0, self._choices, self._request.n))
+        generated, drafted = sum(len(one.token_ids) for one in done), sum(sum(one.drafted) for one in done)
         accepted = sum(sum(accepted_drafts(one)) for one in done)
         details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
-        counts = {"prompt_tokens": prompt, "completion_tokens": written, "total_tokens": prompt + written}
+        counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         return counts | {"completion_tokens_details": details}

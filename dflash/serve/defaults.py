@@ -22,7 +22,7 @@ _OFF_AT_ONE = (
 
 
 def sampling_defaults(source: Source, flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keywords of `SamplingParams`, and the file's entries that the server does not apply."""
+    """Returns keywords for `SamplingParams`, and the file's entries that the server does not apply."""
     config = source.json(FILE) if source.has(FILE) else {}
     config = {key: value for key, value in config.items() if value is not None}
     defaults: dict[str, Any] = {"temperature": 1.0}
@@ -32,7 +32,8 @@ def sampling_defaults(source: Source, flags: Mapping[str, Any]) -> tuple[dict[st
             if key == "do_sample":
                 checks.flag(key, value)
             elif key not in _OPTIONS:
-                unapplied |= {} if _changes_nothing(key, value) else {key: value}
+                if not _changes_nothing(key, value):
+                    unapplied[key] = value
             elif (option := _OPTIONS[key]) not in flags:
                 defaults[option] = 0 if (key, value) == ("top_k", -1) else value
                 SamplingParams(**defaults)

@@ -1,4 +1,4 @@
-"""What a client is told in place of an answer."""
+"""The error that an HTTP client gets in place of an answer."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from dflash.errors import DFlashError
 
 _KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_LONGEST_MESSAGE = 600  # a message may quote a value of any size
+_MAX_MESSAGE_LENGTH = 600  # a message may quote a value of any size
 
 
 class ApiError(DFlashError):
@@ -17,7 +17,7 @@ class ApiError(DFlashError):
 
     @property
     def body(self) -> dict[str, Any]:
-        """In OpenAI's shape."""
+        """The response's JSON, in the shape of OpenAI's errors."""
         kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
-        message, param = str(self)[:_LONGEST_MESSAGE], self.param and self.param[:_LONGEST_MESSAGE]
+        message, param = str(self)[:_MAX_MESSAGE_LENGTH], self.param and self.param[:_MAX_MESSAGE_LENGTH]
         return {"error": {"message": message, "type": kind, "param": param, "code": self.code}}

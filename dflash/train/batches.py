@@ -1,4 +1,4 @@
-"""From answered prompts to batches of one fixed shape: sequences laid end to end, and anchors among their answers.
+"""Packs answered prompts into batches of one fixed shape, and draws anchors among their answers.
 
 Batch `n` of a run is a function of the examples, the seed and `n` alone, which makes resuming exact.
 """
@@ -35,24 +35,24 @@ class Example(NamedTuple):
 
 
 def anchors_in(learned: np.ndarray) -> np.ndarray:
-    """The answer tokens that have a label after them."""
+    """Returns the positions of the answer tokens that have a label after them."""
     return np.flatnonzero(learned[:-1] & learned[1:])
 
 
 @dataclass(frozen=True)
-class Batch:
+class TrainBatch:
     tokens: Tensor  # [tokens]
     starts: Tensor  # [tokens]: where each token's sequence starts
     context_starts: Tensor  # [tokens]: where the drafter's context starts; earlier, if sequences are joined
     anchors: Tensor  # [blocks], in rising order
     labels: Tensor  # [blocks, block_size - 1]
 
-    def to(self, device: torch.device) -> "Batch":
-        return Batch(*(upload(getattr(self, field.name).numpy(), device) for field in fields(self)))
+    def to(self, device: torch.device) -> "TrainBatch":
+        return TrainBatch(*(upload(getattr(self, field.name).numpy(), device) for field in fields(self)))
 
 
 class Pack:
-    """Examples end to end. Each token of the padding after them is a sequence of its own."""
+    """Examples packed end to end. Each token of the padding after them is a sequence of its own."""
 
     def __init__(self, examples: Sequence[Example], size: int, block_size: int, joined: bool = False) -> None:
         self.block_size = block_size
@@ -68,11 +68,11 @@ class Pack:
             start = end
         self.anchors = anchors_in(self.learned)
 
-    def batch(self, anchors: np.ndarray) -> Batch:
+    def batch(self, anchors: np.ndarray) -> TrainBatch:
         rows = anchors[:, None] + np.arange(1, self.block_size)
         labels = np.where(np.logical_and.accumulate(self.learned[rows], axis=1), self.tokens[rows], NO_LABEL)
         arrays = self.tokens[: len(self.starts)], self.starts, self.context_starts, anchors, labels
-        return Batch(*map(torch.from_numpy, arrays))
+        return TrainBatch(*map(torch.from_numpy, arrays))
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,15 @@ class Batches:
     long_share: float
     seed: int
 
-    def stream(self, first: int = 0, stride: int = 1) -> Iterator[Batch]:
-        """The batches `first`, `first + stride` and so on, without end."""
+    def stream(self, first: int = 0, stride: int = 1) -> Iterator[TrainBatch]:
+        """Yields the batches `first`, `first + stride` and so on, without end."""
         for number, examples in islice(enumerate(self._groups()), first, None, stride):
             random = np.random.default_rng((self.seed, 1, number))
             pack = Pack(examples, self.tokens, self.block_size, joined=random.random() < self.long_share)
             yield pack.batch(np.sort(np.resize(random.permutation(pack.anchors), self.blocks)))
 
     def _groups(self) -> Iterator[list[Example]]:
-        """An example that does not fit is cut, or, if that would leave no anchor, opens the next group."""
+        """Fills each batch with examples. One that does not fit is cut, or moved on if that would leave no anchor."""
         group: list[Example] = []
         room = self.tokens
         for epoch in count():

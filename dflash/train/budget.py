@@ -1,4 +1,4 @@
-"""How far a run has come, by steps or by time, and the learning rate that follows from it."""
+"""Tracks a run's progress by steps or by time, and derives the learning-rate schedule from it."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ class DivergedError(DFlashError):
 
 
 @dataclass
-class Progress:
+class TrainProgress:
     step: int = 0
     seconds: float = 0.0
     share: float = 0.0  # of the budget
@@ -23,12 +23,12 @@ class Budget:
     over before the second step otherwise.
     """
 
-    def __init__(self, steps: int | None, seconds: float | None, warmup: float, progress: Progress) -> None:
+    def __init__(self, steps: int | None, seconds: float | None, warmup: float, progress: TrainProgress) -> None:
         self._steps, self._seconds, self._warmup, self.progress = steps, seconds, warmup, progress
         self._origin: tuple[float, float] | None = None  # the seconds and the share after that first step
 
     def advance(self, seconds: float) -> None:
-        """After a step that ended when `seconds` were spent in all."""
+        """Counts a step that ended when `seconds` were spent in all."""
         now = self.progress
         now.step, now.seconds = now.step + 1, seconds
         since, share = self._origin = self._origin or (seconds, now.share)
@@ -40,7 +40,7 @@ class Budget:
 
     @property
     def rate(self) -> float:
-        """The share of the peak learning rate for the next step: a straight line up, then one down to zero."""
+        """The next step's share of the peak learning rate: linear warm-up, then linear decay to zero."""
         share = self.progress.share
         ahead = share + (1 / self._steps if self._steps else 1e-4)
         return min(1.0, ahead / self._warmup if self._warmup else 1.0, (1 - share) / (1 - self._warmup))

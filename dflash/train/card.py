@@ -9,7 +9,7 @@ import torch
 
 from dflash import __version__
 from dflash.models.drafters.dflash import Drafter
-from dflash.train.budget import Progress
+from dflash.train.budget import TrainProgress
 from dflash.train.options import TrainOptions
 
 _NOT_RECIPE = ("target", "tokenizer", "prompts", "init", "held_out")
@@ -20,7 +20,7 @@ def model_card(
     settings: dict[str, Any],
     drafter: Drafter,
     data: dict[str, int],
-    progress: Progress,
+    progress: TrainProgress,
     acceptance: float | None,
 ) -> str:
     spec, device = drafter.spec, drafter.fc.weight.device
@@ -48,11 +48,11 @@ def model_card(
 It drafts for that target (hash `{settings["target"]}`), whose embedding and output head it borrows, and writes no
 text alone. The layout is z-lab's `DFlashDraftModel`, in bfloat16.
 
-    dflash generate "Hello" --model TARGET --draft THIS_FOLDER{" --raw" * options.raw}
+    dflash generate "Hello" --model TARGET --draft THIS_FOLDER{" --raw" if options.raw else ""}
 
 {measured}
 
-## StepShape
+## Shape
 
 {sum(parameter.numel() for parameter in drafter.parameters()):,} parameters in {spec.stack.layers} layers; block \
 {spec.block_size}; it reads the target's layers {", ".join(map(str, spec.taps))}.
@@ -75,13 +75,13 @@ The target's own answers to {data["prompts"]:,} distinct prompts from {_code(_na
 
 
 def _name(location: str) -> str:
-    """A card gets published, so it leaves out the folders around a file."""
+    """Leaves out the folders around a local file, because a card gets published."""
     path = os.path.expanduser(location)
     return os.path.basename(os.path.abspath(path)) if os.path.exists(path) else location
 
 
 def _code(text: str) -> str:
-    """Markdown that shows any text as it is."""
+    """Wraps any text in a Markdown code span that shows it as it is."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    space = " " * ("`" in text)
+    space = " " if "`" in text else ""
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"

@@ -1,4 +1,4 @@
-"""A run's state in one safetensors file, replaced atomically. Its header holds the rest as JSON."""
+"""Saves a training run's tensors in one safetensors file, atomically. Its header holds the other state as JSON."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from torch import Tensor
 from dflash import checks
 from dflash.errors import CheckpointError, OptionError
 from dflash.files import write_atomically
-from dflash.train.budget import Progress
+from dflash.train.budget import TrainProgress
 
 FORMAT_VERSION = 1
 _START_AGAIN = "start again with --overwrite and without --resume"
@@ -23,9 +23,9 @@ _START_AGAIN = "start again with --overwrite and without --resume"
 @dataclass(frozen=True)
 class Record:
     settings: dict[str, Any]  # all that shapes the result
-    pieces: list[str]  # of the answers
+    pieces: list[str]  # the names of the stored pieces of answers that the run trains on
     checksum: int  # of the training tokens
-    progress: Progress
+    progress: TrainProgress
 
     def check_settings(self, settings: dict[str, Any]) -> None:
         changes = [
@@ -51,7 +51,7 @@ def read_record(path: Path) -> Record:
             raise CheckpointError(f"{path} has format {header['format_version']}; a newer dflash-engine wrote it")
         keys = json.loads(header["record"])
         step, seconds, share = (keys["progress"][name] for name in ("step", "seconds", "share"))
-        progress = Progress(
+        progress = TrainProgress(
             checks.integer("step", step, 0), checks.number("seconds", seconds, 0), checks.number("share", share, 0, 1)
         )
         return Record(dict(keys["settings"]), list(map(str, keys["pieces"])), keys["checksum"], progress)

@@ -1,4 +1,4 @@
-"""Divides the answers, by prompt, into those to train on and those to measure with."""
+"""Splits the answers, by prompt, into a training set and a held-out set."""
 
 import zlib
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class Dataset:
 
     @classmethod
     def of(cls, examples: Sequence[Example], longest: int, held_out: int | None, by_default: int) -> "Dataset":
-        """The examples come in a shuffled order, so the first prompts are a fair sample."""
+        """Holds out the first prompts, which are a fair sample because the examples come shuffled."""
         usable = [cut for example in examples if len((cut := example.cut(longest)).anchors)]
         if not usable:
             raise PromptError(
@@ -25,7 +25,7 @@ class Dataset:
             )
         prompts = len({example.prompt for example in usable})
         if held_out is None:
-            held_out = min(by_default, max(prompts // 10, prompts > 1))
+            held_out = min(by_default, max(prompts // 10, 1)) if prompts > 1 else 0
         if held_out >= prompts:
             raise OptionError(f"held_out is {held_out}, which leaves none of {prompts} answered prompts to train on")
         chosen = set(list(dict.fromkeys(example.prompt for example in usable if not example.sampled))[:held_out])

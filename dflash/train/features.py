@@ -1,4 +1,4 @@
-"""The frozen target's features of a batch."""
+"""Runs the frozen target on a packed batch, for the features that the drafter reads."""
 
 import copy
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from dflash.ops.delta import DeltaShape, DeltaWeights, scan_chunks
 from dflash.ops.linear import sum_partials
 from dflash.ops.rope import HeadSpec, rope_and_cache
 from dflash.train.attention import span_attention
-from dflash.train.batches import Batch
+from dflash.train.batches import TrainBatch
 
 
 class _PackedStates:
@@ -64,7 +64,7 @@ class _NoNorm(nn.Module):
 
 
 def _up_to(target: Target, layer: int) -> Target:
-    """The same weights, without the layers after `layer`."""
+    """Returns a target with the same weights, without the layers after `layer`."""
     if layer == len(target.layers) - 1:
         return target
     short = copy.copy(target)
@@ -73,9 +73,9 @@ def _up_to(target: Target, layer: int) -> Target:
 
 
 class Features:
-    """With `graph`, the pass is captured once as a CUDA graph: a small target is otherwise bound by its launches.
+    """Computes a batch's features. With `graph`, the pass is a CUDA graph: a small target is else launch-bound.
 
-    A hybrid target's pass never is, since its states follow the number of sequences.
+    A hybrid target's pass is never captured, since its states follow the number of sequences.
     """
 
     def __init__(self, target: Target, taps: Sequence[int], kernel: bool, graph: bool) -> None:
@@ -84,8 +84,8 @@ class Features:
         self._captured: tuple[Tensor, Tensor, Tensor] | None = None
 
     @torch.no_grad()
-    def __call__(self, batch: Batch) -> Tensor:
-        """`[tokens, taps * hidden]`. The next call may overwrite it."""
+    def __call__(self, batch: TrainBatch) -> Tensor:
+        """Returns `[tokens, taps * hidden]`, which the next call may overwrite."""
         if self._graph is None:
             return self._run(batch.tokens, batch.starts)
         if self._captured is None:
@@ -108,6 +108,6 @@ class Features:
 
 
 def channel_scales(features: Tensor) -> Tensor:
-    """Each channel's median magnitude, as a power of two, so that scaling by it loses no bit."""
+    """Returns each channel's median magnitude as a power of two, so that scaling by it loses no bit."""
     medians = features.float().abs().median(0).values
     return medians.clamp(min=1e-3 * medians.mean() + 1e-20).log2().round().exp2()

@@ -1,4 +1,4 @@
-"""Acceptance length on answers that training never sees.
+"""Measures the acceptance length on held-out answers, without running the engine.
 
 A greedy answer does not depend on the drafter. So the drafts at all its anchors tell what a chain would have emitted.
 """
@@ -12,7 +12,7 @@ from dflash.train.learner import Learner
 
 
 def acceptance_length(learner: Learner, examples: Sequence[Example], tokens: int, blocks: int) -> float | None:
-    """Pooled over all verify steps, in batches of the training shape."""
+    """Returns the acceptance length pooled over all verify steps. It runs batches of the training shape."""
     emitted = steps = 0
     for group in _groups(examples, tokens):
         pack = Pack(group, tokens, learner.drafter.spec.block_size)
@@ -26,7 +26,7 @@ def acceptance_length(learner: Learner, examples: Sequence[Example], tokens: int
 
 
 def _gains(learner: Learner, pack: Pack, blocks: int) -> list[int]:
-    """For each anchor, the drafts that are accepted and the target's own token."""
+    """Counts the tokens that a step from each anchor would emit: its accepted drafts and the target's own."""
     gains: list[int] = []
     features = None
     for start in range(0, len(pack.anchors), blocks):

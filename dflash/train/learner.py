@@ -19,12 +19,12 @@ from dflash.ops.attention import Mask
 from dflash.ops.dispatch import has_kernels
 from dflash.ops.rope import HeadSpec, Rotation, split_heads
 from dflash.train.attention import span_attention
-from dflash.train.batches import Batch
+from dflash.train.batches import TrainBatch
 from dflash.train.features import Features, channel_scales
 from dflash.train.loss import BlockLoss, chunks, row_errors
 from dflash.train.optimizer import Muon
 
-_CLIP = 1.0
+_MAX_GRADIENT_NORM = 1.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _BlocksView:
 
 
 def _spans(mask: Mask, starts: Tensor, anchors: Tensor, own: Tensor, offsets: Tensor, size: int) -> Tensor:
-    """Each row's keys in the context and in its block, whose first key is `own`."""
+    """Returns each row's runs of keys: in the draft context, and in its block, whose first key is `own`."""
     ends = own + offsets + 1 if mask.causal else own + size
     if mask.window is not None:
         reach = offsets - mask.window + 1
@@ -100,7 +100,7 @@ def _compiled_forward(
 
 
 class Learner:
-    """The drafter's weights are float32, and its products run in the target's dtype.
+    """Trains a drafter in mixed precision: its weights are float32, and its GEMMs run in the target's dtype.
 
     It reads features divided by `scales`, because a few of a target's channels are vastly larger than the rest.
     """
@@ -127,29 +127,29 @@ class Learner:
                 layer.forward = partial(_compiled_forward, run, layer)  # type: ignore[method-assign, assignment]
         self._loss = BlockLoss(target.head_weight, drafter.spec, gamma, errors)
         self._optimizer = Muon(drafter, weight_decay)
-        self._shared = _Pass(self)
+        self._ddp = _LossModule(self)
         if accelerator.num_processes > 1:
-            self._shared = accelerator.prepare(self._shared)
+            self._ddp = accelerator.prepare(self._ddp)
 
-    def fit_scales(self, batch: Batch, keep_function: bool) -> None:
-        """With `keep_function`, `fc` makes up for the scales, so that the drafts stay as they were."""
+    def fit_scales(self, batch: TrainBatch, keep_function: bool) -> None:
+        """Sets the scales from a batch. With `keep_function`, `fc` makes up for them, so the drafts do not change."""
         batch = batch.to(self.device)
         self.scales.copy_(channel_scales(self._features(batch)[batch.anchors]))
         if keep_function:
             self.drafter.fc.weight.data *= self.scales
 
-    def features(self, batch: Batch) -> Tensor:
+    def features(self, batch: TrainBatch) -> Tensor:
         return self._features(batch) / self.scales
 
-    def hidden(self, batch: Batch, features: Tensor) -> Tensor:
-        """`[blocks, block_size - 1, hidden]`: the rows that predict."""
+    def hidden(self, batch: TrainBatch, features: Tensor) -> Tensor:
+        """Returns the hidden states of the rows that predict, as `[blocks, block_size - 1, hidden]`."""
         drafter, size, length = self.drafter, batch.labels.shape[1] + 1, len(batch.tokens)
         rows = torch.arange(len(batch.anchors) * size, device=self.device)
         anchors, offsets = batch.anchors[rows // size], rows % size
         starts, own = batch.context_starts[anchors], length + rows - offsets
         masks = drafter.spec.masks
         spans = {mask: _spans(mask, starts, anchors, own, offsets, size) for mask in set(masks)}
-        slack = size * any(mask.window for mask in masks)
+        slack = size if any(mask.window for mask in masks) else 0
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             context = drafter.context_kv(features, torch.arange(length, device=self.device) - batch.context_starts)
             view = _BlocksView(
@@ -161,31 +161,31 @@ class Learner:
             embeddings = drafter.embed_blocks(self.target, batch.tokens[batch.anchors], size)
             return drafter(embeddings, anchors - starts + offsets, view).unflatten(0, (-1, size))[:, 1:]
 
-    def loss(self, batch: Batch) -> Tensor:
+    def loss(self, batch: TrainBatch) -> Tensor:
         return self._loss(self.hidden(batch, self.features(batch)), batch.labels)
 
-    def drafts(self, batch: Batch, features: Tensor) -> Tensor:
-        """`[blocks, block_size - 1]`. Gradients stay on: without them the pass would be compiled a second time."""
+    def drafts(self, batch: TrainBatch, features: Tensor) -> Tensor:
+        """Returns `[blocks, block_size - 1]`. Gradients stay on, or the pass would be compiled a second time."""
         rows = self.hidden(batch, features).detach().to(self.dtype).flatten(0, 1)
         with torch.no_grad():
             parts = [self.drafter.logits(self.target, part).argmax(-1) for part in chunks(rows, self._loss.head)]
         return torch.cat(parts).view_as(batch.labels)
 
-    def step(self, batches: Sequence[Batch], rate: float, number: int) -> Tensor:
-        """Returns this process's loss, and the norm of the gradient of all. Nothing here waits for the device."""
+    def step(self, batches: Sequence[TrainBatch], rate: float, number: int) -> Tensor:
+        """Takes an optimizer step with no device sync. Returns this rank's loss and the global gradient norm."""
         losses: list[Tensor] = []
         for batch in batches:
-            with nullcontext() if len(losses) == len(batches) - 1 else self._accelerator.no_sync(self._shared):
-                loss = self._shared(batch.to(self.device)) / len(batches)
+            with nullcontext() if len(losses) == len(batches) - 1 else self._accelerator.no_sync(self._ddp):
+                loss = self._ddp(batch.to(self.device)) / len(batches)
                 self._accelerator.backward(loss)
             losses.append(loss.detach())
-        norm = nn.utils.clip_grad_norm_(self.drafter.parameters(), _CLIP)
+        norm = nn.utils.clip_grad_norm_(self.drafter.parameters(), _MAX_GRADIENT_NORM)
         self._optimizer.step(rate, number)
         self.drafter.zero_grad()
         return torch.stack((torch.stack(losses).sum(), norm))
 
     def state(self) -> dict[str, Tensor]:
-        """All that a checkpoint must hold, as views: writing to one restores it."""
+        """Returns all that a checkpoint must hold, as views: writing to one restores it."""
         weights = {f"drafter.{name}": tensor for name, tensor in stored_tensors(self.drafter).items()}
         moments = {f"optimizer.{name}": tensor for name, tensor in self._optimizer.state.items()}
         return weights | moments | {"scales": self.scales}
@@ -198,12 +198,12 @@ class Learner:
             parameter.data.copy_(parameter.data.bfloat16())
 
 
-class _Pass(nn.Module):
-    """What the processes share: a module whose only weights are the drafter's, and whose result is the loss."""
+class _LossModule(nn.Module):
+    """The module that DDP wraps: its only weights are the drafter's, and its result is the loss."""
 
     def __init__(self, learner: Learner) -> None:
         super().__init__()
         self.drafter, self._loss = learner.drafter, learner.loss
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: TrainBatch) -> Tensor:
         return self._loss(batch)

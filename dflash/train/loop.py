@@ -1,4 +1,4 @@
-"""The steps of a run, with its reports and checkpoints."""
+"""The training loop, with its progress reports and checkpoints."""
 
 import math
 import time
@@ -44,7 +44,7 @@ class Loop:
     log: Callable[[str], None]
 
     def run(self) -> None:
-        """The host reads each step's loss one step late, so the device always has work queued."""
+        """Trains until the budget is spent. The host reads each loss one step late, so the device never idles."""
         options, team, now = self.options, self.team, self.budget.progress
         assert options.learning_rate is not None
         stream = self.batches.stream(now.step * options.accumulate * team.size + team.rank, team.size)
@@ -71,7 +71,7 @@ class Loop:
                 saved = team.first(lambda: time.monotonic() - start)
 
     def _read(self) -> None:
-        """The gradient is that of all processes, so they stop together."""
+        """Reads the pending losses, and raises on divergence. The gradient is all-reduced, so all ranks do."""
         while self._unread:
             step, download = self._unread.pop()
             loss, norm = download.wait()

@@ -18,19 +18,19 @@ NO_LABEL = -1
 _CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**23}
 
 
-def row_errors(products: Tensor, labels: Tensor, spec: DraftSpec) -> tuple[Tensor, Tensor]:
-    """From the head's products `[rows, vocabulary]`: each row's cross-entropy, and its gradient by the products."""
-    logits = _logits(products, spec)
-    total = logits.logsumexp(-1, keepdim=True)
+def row_errors(raw_logits: Tensor, labels: Tensor, spec: DraftSpec) -> tuple[Tensor, Tensor]:
+    """Returns each row's cross-entropy and its gradient, from the head's raw logits `[rows, vocabulary]`."""
+    logits = _logits(raw_logits, spec)
+    lse = logits.logsumexp(-1, keepdim=True)
     is_label = torch.arange(logits.shape[1], device=logits.device) == labels[:, None]
-    errors = ((logits - total).exp() - is_label.float()) * spec.output_multiplier
+    errors = ((logits - lse).exp() - is_label.float()) * spec.output_multiplier
     if spec.softcap is not None:
         errors = errors * (1 - (logits / spec.softcap).square())
-    return (total - _logits(products.gather(1, labels[:, None]), spec))[:, 0], errors.to(products.dtype)
+    return (lse - _logits(raw_logits.gather(1, labels[:, None]), spec))[:, 0], errors.to(raw_logits.dtype)
 
 
-def _logits(products: Tensor, spec: DraftSpec) -> Tensor:
-    logits = products.float() * spec.output_multiplier
+def _logits(raw_logits: Tensor, spec: DraftSpec) -> Tensor:
+    logits = raw_logits.float() * spec.output_multiplier
     return logits if spec.softcap is None else (logits / spec.softcap).tanh() * spec.softcap
 
 
@@ -48,7 +48,10 @@ class BlockLoss:
     errors: Callable[[Tensor, Tensor, DraftSpec], tuple[Tensor, Tensor]] = row_errors
 
     def __call__(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        """The weighted mean over `hidden` `[blocks, drafts, width]`. In a block, no label follows a `NO_LABEL`."""
+        """Returns the weighted mean loss of `hidden` `[blocks, drafts, width]`.
+
+        In a block, no label follows a `NO_LABEL`.
+        """
         with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
             rows, wanted = hidden.to(self.head.dtype).flatten(0, 1), labels.clamp(min=0).flatten()
             losses, gradient = [], torch.empty_like(rows)
@@ -60,7 +63,7 @@ class BlockLoss:
             weights = self.weights(entropy, labels != NO_LABEL)
             weights = weights / weights.sum()
             value = (weights * entropy).sum()
-        return _Known.apply(hidden, value, gradient.view_as(hidden), weights[:, :, None])
+        return _PrecomputedGradient.apply(hidden, value, gradient.view_as(hidden), weights[:, :, None])
 
     def weights(self, entropy: Tensor, labelled: Tensor) -> Tensor:
         if self.gamma is not None:
@@ -70,8 +73,8 @@ class BlockLoss:
         return reach.flip(1).cumsum(1).flip(1)
 
 
-class _Known(torch.autograd.Function):
-    """A value whose gradient by `hidden` is `gradient * weights`."""
+class _PrecomputedGradient(torch.autograd.Function):
+    """Gives autograd a value whose gradient by `hidden` is already known: `gradient * weights`."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, value: Tensor, gradient: Tensor, weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Muon for the matrices and Adam for the vectors. Matrices of one shape go through each product together."""
+"""The optimizer: Muon for the matrices and Adam for the vectors. Matrices of one shape share batched GEMMs."""
 
 from collections import defaultdict
 
@@ -26,7 +26,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """`state` holds all that it remembers. The parts of a stacked weight, such as Q, K and V, count as matrices."""
+    """Keeps all its moments in `state`. Each part of a fused weight, such as Q, K or V, is a matrix of its own."""
 
     def __init__(self, module: nn.Module, weight_decay: float) -> None:
         self.weight_decay = weight_decay
@@ -46,7 +46,7 @@ class Muon:
 
     @torch.no_grad()
     def step(self, rate: float, number: int) -> None:
-        """`number` counts steps from 1."""
+        """Updates the weights. `number` counts steps from 1."""
         for name, members in self.groups.items():
             gradients = torch.stack([_gradient(weight)[rows] for weight, rows in members])
             momentum = self.state[name].lerp_(gradients, 1 - _MOMENTUM)

@@ -1,4 +1,4 @@
-"""The defaults that follow from the target and the device."""
+"""Chooses the training defaults that follow from the target and the device."""
 
 import math
 from dataclasses import replace
@@ -17,14 +17,18 @@ from dflash.models.spec import ModelSpec
 from dflash.models.tokenizer import Tokenizer
 from dflash.train.options import TrainOptions
 
-_PASSES = 6  # over the answers, without a budget
+_EPOCHS = 6  # unless a budget is given
 _SMALL = 1024  # the widest target that counts as small
 _WIDEST_HEAD = 128  # the published drafters of targets with wider heads have more heads of this width
 
 
 def with_defaults(options: TrainOptions, target: ModelSpec, block_size: int, device: torch.device) -> TrainOptions:
-    small, gpu = target.hidden_size <= _SMALL, device.type == "cuda"
-    tokens, anchors, requests = (1024, 64, 64) if not gpu else (8192, 2048, 1024) if small else (4096, 512, 256)
+    if device.type != "cuda":
+        tokens, anchors, requests = 1024, 64, 64
+    elif target.hidden_size <= _SMALL:
+        tokens, anchors, requests = 8192, 2048, 1024
+    else:
+        tokens, anchors, requests = 4096, 512, 256
     pair = known.by_drafter(options.init) if options.init else known.by_target(options.model)
     defaults: dict[str, Any] = {
         "thinking": pair.thinking if pair and not options.raw else None,
@@ -38,11 +42,11 @@ def with_defaults(options: TrainOptions, target: ModelSpec, block_size: int, dev
 
 
 def default_steps(tokens: int, tokens_a_step: int) -> int:
-    return max(100, math.ceil(_PASSES * tokens / tokens_a_step))
+    return max(100, math.ceil(_EPOCHS * tokens / tokens_a_step))
 
 
 def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) -> tuple[dict[str, Any], DraftSpec]:
-    """The `config.json` that the drafter will be saved with, and the shape that it gives."""
+    """Returns the `config.json` that the drafter will be saved with, and the spec that it gives."""
     if options.init is None:
         split = 1 if options.head_dim or target.head_dim % _WIDEST_HEAD else target.head_dim // _WIDEST_HEAD
         heads = options.heads or target.heads * split
@@ -73,12 +77,13 @@ def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) 
     config = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype", "_name_or_path")}
     own = config.get("dflash_config") or {}
     own = own | {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)}
-    own |= {"block_size": spec.block_size} if "block_size" in own else {}
+    if "block_size" in own:
+        own["block_size"] = spec.block_size
     return config | {"block_size": spec.block_size, "dflash_config": own, "num_target_layers": target.layers}, spec
 
 
 def shape_settings(config: dict[str, Any], spec: DraftSpec) -> dict[str, Any]:
-    """The drafter's shape under the names of the options."""
+    """Returns the drafter's shape under the names of the options."""
     stack = {
         name: getattr(spec.stack, name) for name in ("layers", "intermediate_size", "heads", "kv_heads", "head_dim")
     }
@@ -87,12 +92,12 @@ def shape_settings(config: dict[str, Any], spec: DraftSpec) -> dict[str, Any]:
 
 
 def _taps(layers: int) -> list[int]:
-    """Five, evenly spaced from the second layer to the third from last. Of a shallow target, its first five."""
+    """Picks five layers, evenly spaced from the second to the third from last, or a shallow target's first five."""
     return list(range(min(5, layers))) if layers < 8 else [round(1 + n * (layers - 4) / 4) for n in range(5)]
 
 
 def _mask_token(target: ModelSpec, tokenizer: Tokenizer) -> int:
-    """One that text hardly holds: the tokenizer's mask, an embedding that no token uses, or the last added token."""
+    """Picks a token that text hardly holds: the tokenizer's mask, an unused embedding, or the last added token."""
     backend = tokenizer.backend
     added = sorted(backend.added_tokens_decoder.keys() - tokenizer.eos_ids, reverse=True)
     choices = backend.mask_token_id, len(backend), *added, target.vocab_size - 1

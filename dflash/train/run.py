@@ -22,12 +22,12 @@ from dflash.models.drafters.spec import ARCHITECTURE
 from dflash.models.loading.source import Source
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Tokenizer
-from dflash.parallel.watchdog import contact
+from dflash.parallel.watchdog import detect_lost_rank
 from dflash.prompts import load_prompts
 from dflash.train import recipe
 from dflash.train.answers import Answers, Asking
 from dflash.train.batches import Batches
-from dflash.train.budget import Budget, Progress
+from dflash.train.budget import Budget, TrainProgress
 from dflash.train.card import model_card
 from dflash.train.checkpoint import Record, read_record, restore, write_checkpoint
 from dflash.train.dataset import Dataset
@@ -73,7 +73,7 @@ def train(
     dtype, device = placement(EngineOptions(device=given.device, dtype=given.dtype))
     dtype = torch.float32 if dtype == torch.float16 else dtype  # float16 would need loss scaling
     team = Team(device)
-    with ExitStack() as stack, torch.enable_grad(), contact() if team.size > 1 else nullcontext():
+    with ExitStack() as stack, torch.enable_grad(), detect_lost_rank() if team.size > 1 else nullcontext():
         if team.device.type == "cuda":
             stack.enter_context(torch.cuda.device(team.device))
         try:
@@ -135,7 +135,7 @@ class _Run:
             self.log(f"resuming after step {record.progress.step:,}")
         else:
             learner.fit_scales(next(batches.stream()), keep_function=options.init is not None)
-        state = record or Record(settings, pieces, figures["checksum"], Progress())
+        state = record or Record(settings, pieces, figures["checksum"], TrainProgress())
         steps = options.steps
         if steps is None and options.seconds is None:
             steps = recipe.default_steps(figures["tokens"], shape[0] * options.accumulate * team.size)

@@ -20,19 +20,19 @@ SETTINGS = {
 
 
 def request(name, emitted, **fields):
-    """Its text never repeats, and is the same whatever the steps."""
+    """Makes a request whose text never repeats, and is the same whatever the steps."""
     defaults = {"token_ids": list(range(1 + sum(emitted))), "finish_reason": "length", "prompt_hash": f"#{name}"}
     return RequestResult(id=str(name), emitted=list(emitted), **defaults | fields)
 
 
 def run_of(*requests, **settings):
-    """A list of counts stands for a request with those steps."""
+    """Makes a run. A list of counts stands for a request with those steps."""
     entries = [request(n, entry) if isinstance(entry, list) else entry for n, entry in enumerate(requests)]
     return Run(SETTINGS | settings, entries)
 
 
 def steps(acceptance, seed, tokens=255):
-    """Geometric, as real steps nearly are, and cut at block 16."""
+    """Draws steps that are geometric, as real ones nearly are, and cut at block 16."""
     rng, emitted = random.Random(seed), []
     while (left := tokens - sum(emitted)) > 0:
         count = 1
@@ -43,12 +43,12 @@ def steps(acceptance, seed, tokens=255):
 
 
 def even(count, tokens=255):
-    """`count` steps, as equal as can be."""
+    """Makes `count` steps that are as equal as can be."""
     return [tokens // count + (n < tokens % count) for n in range(count)]
 
 
 def diverged(entry, at):
-    """With another text from the token `at` on."""
+    """Gives the request another text from the token `at` on."""
     return replace(entry, token_ids=entry.token_ids[:at] + [token + 1000 for token in entry.token_ids[at:]])
 
 

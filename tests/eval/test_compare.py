@@ -73,7 +73,7 @@ def test_one_collapse_in_32_is_named(at):
 )
 def test_a_collapse_is_over_a_third_and_beyond_noise(before, after, is_collapse):
     assert collapsed(changed(BASE, 0, **vars(request(0, before))), changed(BASE, 0, **vars(request(0, after)))) == (
-        ["0"] * is_collapse
+        ["0"] if is_collapse else []
     )
 
 

@@ -115,11 +115,11 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_pair_replays_exactly(pair, tmp_path, kind):
     engine = KINDS[kind](pair, tmp_path).engine(speculation="chain")
-    tally = Evidence(engine.pair, engine.block_size)
+    evidence = Evidence(engine.pair, engine.block_size)
     for number, out in enumerate(engine.generate(tiny.random_prompts([13, 30, 4, 9]), PARAMS)):
-        tally.add(Case(str(number), out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
-    assert tally.rescored.before > tally.rescored.steps
-    assert (tally.rescored.unequal, tally.steps.count, tally.tokens.count) == (0, 0, 0)
+        evidence.add(Case(str(number), out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
+    assert evidence.rescored.before > evidence.rescored.steps
+    assert (evidence.rescored.unequal, evidence.steps.count, evidence.tokens.count) == (0, 0, 0)
 
 
 def test_padding_is_exercised_even_if_the_users_batch_has_none(doctor, monkeypatch):
@@ -165,7 +165,7 @@ def test_a_drafter_that_is_never_right_is_the_checkpoints(doctor, trained_pair, 
 @pytest.mark.parametrize(("option", "role", "name"), [("draft", "drafter", "fc"), ("model", "target", "norm")])
 def test_nan_in_the_weights_is_the_checkpoints(doctor, trained_pair, tmp_path, option, role, name):
     def spoil(tensors):
-        tensors[f"{'model.' * (role == 'target')}{name}.weight"][0] = torch.nan
+        tensors[f"{'model.' if role == 'target' else ''}{name}.weight"][0] = torch.nan
 
     folder = trained_pair.target if role == "target" else trained_pair.draft
     diagnosis = doctor(2, **{option: copy_with(folder, tmp_path / role, spoil)})
@@ -230,12 +230,12 @@ def test_a_drafter_and_text_rounded_to_bfloat16_agree_with_float32(trained_pair)
     options = {"draft": trained_pair.draft, "device": "cpu", "speculation": "chain"}
     talks = [[{"role": "user", "content": text}] for text in trained_prompts(48)]
     answers = Engine(trained_pair.target, **options).chat(talks, PARAMS)
-    tally = Evidence(Engine(trained_pair.target, dtype="bfloat16", **options).pair, 6)
+    evidence = Evidence(Engine(trained_pair.target, dtype="bfloat16", **options).pair, 6)
     for number, out in enumerate(answers):
-        tally.add(Case(str(number), out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
-    assert tally.rescored.unequal
-    assert not tally.diverges
-    assert not tally.tokens.conclusive
+        evidence.add(Case(str(number), out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
+    assert evidence.rescored.unequal
+    assert not evidence.diverges
+    assert not evidence.tokens.conclusive
 
 
 @pytest.mark.parametrize(
@@ -243,10 +243,10 @@ def test_a_drafter_and_text_rounded_to_bfloat16_agree_with_float32(trained_pair)
     [(True, [1], True), (False, [2], False), (False, [5], True), (False, [1] * 9, False), (False, [1] * 10, True)],
 )
 def test_how_many_contradictions_in_a_thousand_steps_are_a_fault(exact, counts, conclusive):
-    tally = Contradictions(exact)
+    evidence = Contradictions(exact)
     for number, count in enumerate(counts + [0] * (20 - len(counts))):
-        tally.add(str(number), [True] * count + [False] * (50 - count))
-    assert tally.conclusive == conclusive
+        evidence.add(str(number), [True] * count + [False] * (50 - count))
+    assert evidence.conclusive == conclusive
 
 
 def test_the_command_takes_a_gates_file_and_writes_the_run(command, tmp_path):

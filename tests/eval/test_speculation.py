@@ -1,4 +1,4 @@
-"""Runs with trees, with a budget that follows the load, with the prefix cache, and with the same bits."""
+"""Runs with trees, with the adaptive speculation policy, with the prefix cache, and with batch-invariant kernels."""
 
 from dataclasses import replace
 
@@ -44,7 +44,7 @@ def test_a_run_records_the_tree_size_that_was_used(pair, tmp_path):
 def test_steps_in_which_speculation_is_off_are_counted_and_marked(pair, tmp_path):
     run = evaluate(pair.engine(policy=ScriptedPolicy([0]), speculation="auto"), TEXTS, SHORT)
     assert {request.marks for request in run.requests} == {"c12"}
-    assert "auto, trees of up to 64 rows; the drafter rested in 33 of 33 steps" in format_run(run)
+    assert "auto, trees of up to 64 rows; speculation was off in 33 of 33 steps" in format_run(run)
     run = evaluate(pair.engine(policy=ScriptedPolicy([0, 2]), speculation="auto"), TEXTS[:1], SHORT)
     (request,) = run.requests
     drafting = len(request.emitted) - request.plain_steps
@@ -99,7 +99,7 @@ def test_a_gate_is_deterministic_by_default(pair, cli, tmp_path, command, keys, 
     assert load_run(tmp_path / "run.json").settings["deterministic"] == wanted == ("deterministic" in out)
 
 
-def test_only_where_it_can_be_promised(pair, tmp_path, request):
+def test_deterministic_is_turned_on_only_where_it_is_supported(pair, tmp_path, request):
     options = EngineOptions(device="cpu", speculation="chain")
 
     def chosen(target, draft):

@@ -86,7 +86,7 @@ def test_the_key_from_the_environment_guards_v1_only(server):
 
 
 def plain_answers(target, count):
-    """Distinct prompts with Plain's tokens. Those with a near tie, which rounding could turn, are left out."""
+    """Returns distinct prompts with their tokens under plain decoding. Those with a near tie are left out."""
     generator, found = random.Random(0), {}
     for length in (5, 9, 14, 19):
         ids = torch.tensor([generator.choices(range(6), k=length) for _ in range(count // 3)])

@@ -13,7 +13,7 @@ from dflash.models.views import run_drafter, run_target
 from dflash.train import loss as loss_module
 from dflash.train.attention import span_attention
 from dflash.train.batches import Batches, Example, Pack
-from dflash.train.budget import Budget, Progress
+from dflash.train.budget import Budget, TrainProgress
 from dflash.train.learner import Learner, Speedups
 from dflash.train.loss import NO_LABEL, BlockLoss
 from dflash.train.optimizer import Muon
@@ -199,9 +199,9 @@ def test_batches_have_one_shape_cover_the_data_and_can_start_anywhere():
 
 
 def test_time_drives_the_schedule_and_the_first_step_does_not():
-    budget, rates = Budget(None, 130, 0.1, Progress()), {}
+    budget, rates = Budget(None, 130, 0.1, TrainProgress()), {}
     for seconds in range(30, 131):
         budget.advance(seconds)
         rates[seconds] = budget.rate
     assert [rates[seconds] for seconds in (30, 35, 40, 85, 130)] == pytest.approx([0, 0.5, 1, 0.5, 0], abs=0.01)
-    assert budget.progress == Progress(101, 130, 1)
+    assert budget.progress == TrainProgress(101, 130, 1)

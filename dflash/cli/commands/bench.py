@@ -34,15 +34,15 @@ _HEADINGS = (
     "step ms",
     "floor ms",
     "step/floor",
-    "products ms",
-    "step/products",
+    "GEMM ms",
+    "step/GEMM",
     "overhead GB",
-    "first token ms",
+    "TTFT ms",
 )
 
 
 def bench(given: Given) -> None:
-    """Time a decode step beside the hardware's floor. --speculation defaults to chain."""
+    """Time a decode step beside the hardware's floor, and the TTFT. --speculation defaults to chain."""
     options, params, shape = engine_options(given), sampling_params(given), given.get("shape")
     if shape is not None and ("model" in given or given.get("draft")):
         raise OptionError("--shape makes its own weights, so --model and --draft cannot go with it")
@@ -78,8 +78,8 @@ def _print_row(t: "StepTiming", title: str | None) -> None:
         print("  ".join(headings))
     figures = t.step_ms, t.floor_ms, t.step_ms / t.floor_ms, t.products_ms, t.step_ms / t.products_ms
     overhead = "-" if t.overhead_bytes is None else f"{t.overhead_bytes / 1e9:.2f}"
-    first = "-" if t.first_token_ms is None else f"{t.first_token_ms:.1f}"
-    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead, first, *extra.values()
+    ttft = "-" if t.first_token_ms is None else f"{t.first_token_ms:.1f}"
+    cells = t.batch, t.context, *(f"{figure:.2f}" for figure in figures), overhead, ttft, *extra.values()
     print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, headings, strict=True)), flush=True)
 
 

@@ -9,7 +9,7 @@ def check(given: Given) -> int:
     """Measure acceptance, and gate CI on it.
 
     Exits with 1 under a floor, on a regression against the baseline, or if a request went wrong.
-    --deterministic is on wherever the engine can promise it.
+    --deterministic (batch-invariant kernels) is on wherever it is supported.
     """
     from dflash.eval import gate, load_run, render_junit, render_markdown
     from dflash.eval.text import format_run

@@ -1,4 +1,4 @@
-"""Whether the engine computes what the models define."""
+"""Checks that the engine computes what the models define."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ _SUSPECTS = {
 
 
 def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[str, Evidence]:
-    """Short greedy runs that each add one hazard, whatever the user's batch and prompts happen to exercise.
+    """Makes short greedy runs that each add one hazard, whatever the user's batch and prompts happen to exercise.
 
     They run on engines of their own, which share the weights, since only a new engine has slots that nobody has used.
     """
@@ -55,18 +55,20 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
         with Engine.from_options(options, engine.pair) as fresh:
             (first,) = fresh.generate([chosen[0].prompt], opening)
             evidence = probe(fresh, [replace(chosen[0], prompt=first.prompt_token_ids + first.token_ids)])
-            probes |= {"prefix": evidence} if fresh.stats().prefix_hit_tokens else {}
+            if fresh.stats().prefix_hit_tokens:
+                probes["prefix"] = evidence
     return probes
 
 
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
     yield _text([main, *probes.values()])
-    requests = f"; requests {listed(main.steps.requests)}" * bool(main.steps.found)
+    requests = f"; requests {listed(main.steps.requests)}" if main.steps.found else ""
     layers = _wrong_layers(main)
     yield _compared("rescoring", _figures(main) + requests, main, layers)
     # A short probe can miss a fault that touches every request, so a hazard is blamed only if it alone fails.
     failed = {name for name, probe in probes.items() if probe.diverges}
-    failed -= {"prefix"} if "slot reuse" in failed else set()  # that probe reuses a slot too
+    if "slot reuse" in failed:
+        failed.discard("prefix")  # that probe reuses a slot too
     for name, probe in probes.items():
         suspect = _SUSPECTS.get(name, "") if failed == {name} and not layers else ""
         yield _compared(name, f"{_PROBES[name]}: {_figures(probe)}", probe, suspect)
@@ -85,7 +87,7 @@ def _figures(evidence: Evidence) -> str:
 
 
 def _wrong_layers(main: Evidence) -> str:
-    """The advice, if other taps predict the live steps far better than the configured ones."""
+    """Returns advice if other taps predict the live steps far better than the configured ones, and else nothing."""
     misses = {taps: trial.unequal / trial.steps for taps, trial in main.as_if.items() if trial.steps >= 8}
     taps = min(misses, key=misses.__getitem__, default=None)
     if taps is None or 3 * misses[taps] >= main.rescored.unequal / main.rescored.steps:
@@ -104,6 +106,7 @@ def _text(all_evidence: list[Evidence]) -> Finding:
         wrong = sum(evidence.tokens.count for evidence in all_evidence)
         found = f"{wrong} of {tokens} greedy tokens are not the target's own; {widest}"
         return Finding("text", found, "engine", "The answers are corrupted: do not use them.")
-    return Finding(
-        "text", f"{tokens} greedy tokens are the target's own" + f", up to rounding; {widest}" * (margin > 0)
-    )
+    found = f"{tokens} greedy tokens are the target's own"
+    if margin > 0:
+        found += f", up to rounding; {widest}"
+    return Finding("text", found)

@@ -1,4 +1,4 @@
-"""Tallies of replayed steps: against the live run, and against other taps or a shorter context."""
+"""Compares replayed steps with the live run, and with replays that use other taps or a shorter context."""
 
 import math
 from collections import Counter
@@ -18,7 +18,7 @@ WINDOW = 256  # the shorter context
 
 @dataclass
 class Trial:
-    """The same steps under two conditions."""
+    """A paired comparison of the tokens that the same steps emit under two conditions."""
 
     steps: int = 0
     before: int = 0
@@ -42,7 +42,7 @@ class Trial:
 
     @property
     def z(self) -> float:
-        """The gain in standard errors, were each draw as likely to go one way as the other."""
+        """The z-score of the gain, if each draw were as likely to go one way as the other."""
         return (self.after - self.before) / (math.hypot(*self._draws.values()) or 1)
 
     @property
@@ -61,13 +61,14 @@ class Contradictions:
     routed: bool = False  # rounding can send a row to another expert, so outliers are wide and less rare
     total: int = 0
     found: dict[str, int] = field(default_factory=dict)  # by request
-    _dense: bool = False
+    _dense: bool = False  # one request alone has enough of them to be conclusive
 
     def add(self, name: str, flags: Sequence[bool]) -> None:
         self.total += len(flags)
         if any(flags):
             self.found[name] = sum(flags)
-            self._dense |= sum(flags) >= (max(8, 0.25 * len(flags)) if self.routed else max(3, 0.1 * len(flags)))
+            threshold = max(8, 0.25 * len(flags)) if self.routed else max(3, 0.1 * len(flags))
+            self._dense |= sum(flags) >= threshold
 
     @property
     def count(self) -> int:
@@ -87,13 +88,13 @@ class Evidence:
     """All that the replays of some requests show. One replay is in memory at a time."""
 
     def __init__(self, pair: Pair, block_size: int, tokens: int = 0) -> None:
-        """`tokens` is the total of the answers to come. Without it, no other taps or contexts are tried."""
+        """`tokens` is the total length of the answers to come. Without it, no other taps or contexts are tried."""
         assert pair.drafter
         self.pair, self.block_size, self.taps = pair, block_size, pair.drafter.spec.taps
         self.rescored = Trial()  # from live to replayed
         exact, routed = pair.dtype == torch.float32, bool(pair.target.spec.experts)
         self.steps, self.tokens = (Contradictions(exact, routed) for _ in range(2))
-        self.widest: tuple[float, str, int] = (0.0, "", 0)  # the text's largest margin, its request and its position
+        self.widest: tuple[float, str, int] = (0.0, "", 0)  # the largest logit margin, its request and its position
         self.nonfinite: set[str] = set()  # of "target" and "drafter"
         others = _neighbours(self.taps, len(pair.target.layers)) if tokens else []
         self.neighbours = {taps: Trial() for taps in others}  # from the configured taps to these
@@ -103,7 +104,10 @@ class Evidence:
 
     @property
     def diverges(self) -> bool:
-        """Rounding gains as often as it loses, so a steady loss is a fault even if each margin is small."""
+        """Whether the live run departs from the replay.
+
+        Rounding gains as often as it loses, so a steady loss is a fault even if each margin is small.
+        """
         return self.steps.conclusive or self.rescored.gains
 
     @torch.no_grad()
@@ -135,10 +139,10 @@ class Evidence:
 
 
 def _neighbours(taps: Taps, layers: int) -> list[Taps]:
-    """All taps moved by one layer, and each alone. A tap at the edge stays there."""
+    """Lists the taps with all moved by one layer, and with each moved alone. A tap at the edge stays there."""
     moves = [range(len(taps)), *((index,) for index in range(len(taps)))]
     moved = (
-        tuple(min(max(tap + by * (index in which), 0), layers - 1) for index, tap in enumerate(taps))
+        tuple(min(max(tap + by, 0), layers - 1) if index in which else tap for index, tap in enumerate(taps))
         for which in moves
         for by in (-1, 1)
     )

@@ -1,4 +1,4 @@
-"""The order of the examinations. Each relies on those before it: a workload is judged only on a sound engine."""
+"""Runs the doctor's checks in order. Each relies on those before it: a workload is judged only on a sound engine."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from dflash.eval.doctor.findings import Diagnosis, Finding
 from dflash.eval.doctor.replay import Case
 from dflash.eval.doctor.workload_checks import Experiments, spread
 from dflash.eval.intervals import pooled
-from dflash.eval.measure import _records, evaluate
+from dflash.eval.measure import as_records, evaluate
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.workload import Workload
 from dflash.prompts import PromptRecord
@@ -26,7 +26,7 @@ from dflash.request import SamplingParams
 Prompts = Sequence[PromptRecord | str] | str | os.PathLike[str] | None
 
 WORST, OTHERS = 16, 48  # the requests that are replayed
-_LEAST_TOKENS, _LEAST_MEAN_TOKENS = 32, 8  # in all and in an answer; with fewer, the answers' ends cap acceptance
+_MIN_TOKENS, _MIN_MEAN_TOKENS = 32, 8  # in all and in an answer; with fewer, the answers' ends cap acceptance
 
 
 def diagnose(
@@ -44,7 +44,7 @@ def diagnose(
     `reference` are prompts that the drafter is known to suit; by default, some of the built-in ones.
     """
     require_chain(engine.options)
-    records, known = _records(prompts), None if reference is None else _records(reference)
+    records, known = as_records(prompts), None if reference is None else as_records(reference)
     run = evaluate(engine, records, params, thinking=thinking, raw=raw, progress=progress)
     return examine(engine, run, records, params or SamplingParams(), known, progress)
 
@@ -69,13 +69,13 @@ def examine(
     reference: Sequence[PromptRecord] | None,
     progress: bool,
 ) -> Diagnosis:
-    """`run` is what `engine` made of `records` and `params`."""
+    """Diagnoses `run`, which `engine` made from `records` and `params`."""
     pair, raw = engine.pair, run.settings["template"] is None
     workload = Workload(records, params, pair.tokenizer, engine.max_seq_len, run.settings["thinking"], raw)
     # A later turn that left no room for an answer never reached the models.
     ran = [request for request in run.requests if request.prompt_tokens < engine.max_seq_len]
     broken = [request for request in ran if request.finish_reason == "error" or request.nonfinite_drafts]
-    cases = list(_cases(workload, run, {request.id for request in _chosen(ran, broken)}))
+    cases = list(_cases(workload, run, {request.id for request in _requests_to_replay(ran, broken)}))
     if not broken and not any(case.emitted for case in cases):
         raise OptionError("no answer is longer than one token, so nothing was drafted; raise max_tokens")
 
@@ -95,10 +95,10 @@ def examine(
 def _judge_workload(
     experiments: Experiments, evidence: Evidence, reference: Sequence[PromptRecord] | None
 ) -> list[Finding]:
-    """Acceptance near the floor is the checkpoint's fault only if no experiment lifts it."""
+    """Runs the experiments. Acceptance near the floor is the checkpoint's fault only if none of them lifts it."""
     requests = experiments.run.requests
     tokens = sum(len(request.token_ids) for request in requests)
-    if tokens < max(_LEAST_TOKENS, _LEAST_MEAN_TOKENS * len(requests)):
+    if tokens < max(_MIN_TOKENS, _MIN_MEAN_TOKENS * len(requests)):
         found = f"not judged: {tokens} tokens in {len(requests)} answers are too few; raise max_tokens, or add prompts"
         return [Finding("workload", found)]
     findings = list(experiments.findings(evidence, reference))
@@ -106,13 +106,13 @@ def _judge_workload(
     return [floor] if floor.cause == "checkpoint" else [floor, *findings]
 
 
-def _chosen(requests: list[RequestResult], broken: list[RequestResult]) -> list[RequestResult]:
+def _requests_to_replay(requests: list[RequestResult], broken: list[RequestResult]) -> list[RequestResult]:
     ranked = sorted(requests, key=lambda request: request.acceptance_length or float("inf"))
     return broken[:WORST] + ranked[:WORST] + spread(ranked[WORST:], OTHERS)
 
 
 def _cases(workload: Workload, run: Run, wanted: set[str]) -> Iterator[Case]:
-    """A run does not keep its prompts' tokens, so its conversations are put together again."""
+    """Rebuilds the wanted requests' prompts, since a run does not keep their tokens."""
     by_id = {request.id: request for request in run.requests}
     for first in workload.first_turns:
         turns = [first]

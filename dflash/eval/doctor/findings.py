@@ -29,11 +29,11 @@ class Finding:
 class Diagnosis:
     findings: list[Finding]
     run: Run | None = None
-    """The live run. None if the models did not load."""
+    """The live run, or None if the models did not load."""
 
     @property
     def cause(self) -> Cause | None:
-        """The one to deal with first."""
+        """The cause to deal with first: the engine, then the checkpoint, then the workload."""
         return next((cause for cause in _VERDICTS if any(found.cause == cause for found in self.findings)), None)
 
     @property

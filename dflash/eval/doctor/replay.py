@@ -1,4 +1,4 @@
-"""A finished request, computed again with no cache, no batch and no scheduler.
+"""Replays a finished request with no KV cache, no batch and no scheduler.
 
 Each live step is drafted again at its own anchor. So steps compare one by one, and a draft that rounding flips does
 not move the steps after it.
@@ -31,7 +31,7 @@ _STRETCH = 128  # the anchors of one draft pass lie within this many positions, 
 
 @dataclass(frozen=True)
 class Case:
-    """What the engine made of one prompt."""
+    """One prompt, with the answer and the steps that the engine gave it."""
 
     id: str
     prompt: list[int]
@@ -56,14 +56,14 @@ class _Guess(NamedTuple):
 
 class Replay:
     def __init__(self, pair: Pair, block_size: int, case: Case, layers: Collection[int]) -> None:
-        """`layers` are all that may be asked for as taps."""
+        """Runs the target once, and keeps the outputs of `layers`: all that may be asked for as taps."""
         self.pair, self.block_size, self.case = pair, block_size, case
         self.tokens = torch.tensor([case.prompt + case.answer], device=pair.device)
         self.hidden, self._outputs = _layer_outputs(pair.target, self.tokens, layers)
         self.live = dict(zip(accumulate(case.emitted, initial=len(case.prompt)), case.emitted, strict=False))
 
     def text_margins(self) -> tuple[list[float], list[bool]]:
-        """How far each answer token's logit is below the best, and whether that is more than rounding."""
+        """Returns how far each answer token's logit is below the best, and whether that is more than rounding."""
         margins, beyond = [], []
         start = len(self.case.prompt)
         rows, labels = self.hidden[start - 1 : -1].split(HEAD_ROWS), self.tokens[0, start:].split(HEAD_ROWS)
@@ -71,11 +71,14 @@ class Replay:
             logits = self.pair.target.logits(hidden)
             margin = logits.amax(-1) - logits.gather(1, label[:, None])[:, 0]
             margins += margin.tolist()
-            beyond += (margin > _slack(logits, self.pair.dtype)).tolist()
+            beyond += (margin > _rounding_margin(logits, self.pair.dtype)).tolist()
         return margins, beyond
 
     def draft(self, taps: Taps, anchors: Iterable[int], window: int | None = None) -> Drafted:
-        """`anchors` ascend. With a `window`, the drafter gets about that much context, as if the text began there."""
+        """Drafts a block at each of `anchors`, which ascend.
+
+        With a `window`, the drafter gets about that much context, as if the text began there.
+        """
         assert self.pair.drafter
         features = torch.cat([self._outputs[tap] for tap in taps], dim=-1)
         counts, contradicted, finite = Counts(), [], True
@@ -91,7 +94,10 @@ class Replay:
         return Drafted(counts, contradicted, finite)
 
     def _score(self, hidden: Tensor, anchors: Tensor, live: Tensor) -> Drafted:
-        """A live count says that the drafts before it were right and the one at it was wrong. 0 says nothing."""
+        """Counts the tokens that each block would emit, and checks the `live` counts against the logits.
+
+        A live count says that the drafts before it were right and the one at it was wrong. 0 says nothing.
+        """
         assert self.pair.drafter
         text, finite = self.tokens[0], bool(hidden.isfinite().all())
         counts, contradicted = torch.ones_like(live), torch.zeros_like(live, dtype=torch.bool)
@@ -112,12 +118,12 @@ class Replay:
         )
 
     def _guess(self, hidden: Tensor, before: Tensor, label: Tensor) -> _Guess:
-        """One row of many blocks, given that the drafts up to the token `before` were accepted."""
+        """Judges one row of many blocks, given that the drafts up to the token `before` were accepted."""
         drafter = self.pair.drafter
         assert drafter
         scores = logits = drafter.logits(self.pair.target, hidden)
         ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
-        slack, is_label = _slack(logits, hidden.dtype), ids == label[:, None]
+        slack, is_label = _rounding_margin(logits, hidden.dtype), ids == label[:, None]
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)
         if selector := drafter.candidate_selector:
             # It chooses among the best few, and rounding can move a token across that edge too.
@@ -139,12 +145,12 @@ class Replay:
         )
 
 
-def _slack(logits: Tensor, dtype: torch.dtype) -> Tensor:
+def _rounding_margin(logits: Tensor, dtype: torch.dtype) -> Tensor:
     return logits.abs().amax(-1) * ROUNDING[dtype]
 
 
 def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
-    """Hooks read the layers themselves. Asking the target for taps would repeat any fault in how it picks them."""
+    """Reads the layers' outputs through hooks. Asking the target for taps would repeat any fault in picking them."""
     outputs, dtype = {}, drafter_dtype(target.dtype, target.device)
 
     def keep(before: int, layer: Any, inputs: Any, returned: tuple[Tensor, Tensor, Tensor]) -> None:

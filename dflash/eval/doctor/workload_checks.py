@@ -1,4 +1,4 @@
-"""Whether a sound drafter suits these prompts. Each experiment changes one thing and measures again."""
+"""Checks whether a sound drafter suits these prompts. Each experiment changes one thing and measures again."""
 
 import math
 import re
@@ -67,7 +67,7 @@ class Experiments:
             yield from self._changed("sampling", "when greedy", advice, sample, replace(self.params, temperature=0))
 
     def _other_thinking(self, record: PromptRecord) -> bool | None:
-        """The mode that changes the prompt, if the template has one."""
+        """Returns the thinking mode that changes the prompt, if the template has one."""
         render, mode = self.engine.pair.tokenizer.render_chat, self.workload.thinking
         now = render(record.messages) if mode is None else render(record.messages, enable_thinking=mode)
         others = (other for other in (False, True) if other is not mode)
@@ -88,11 +88,12 @@ class Experiments:
         if (before := pooled(base)) and (after := pooled(new)):
             interval = change_interval(base, new)
             found = f"{before:.2f} as given, {after:.2f} {condition}, on {len(new)} prompts"
-            found += " (95% interval {:+.0%} to {:+.0%})".format(*interval) if interval else ""
+            if interval:
+                found += " (95% interval {:+.0%} to {:+.0%})".format(*interval)
             yield _finding(name, found, bool(interval and interval[0] > 0) and before < (1 - NOTABLE) * after, advice)
 
     def _reference(self, reference: Sequence[PromptRecord] | None) -> Iterator[Finding]:
-        """By default, what drafters are most often trained on: short English prompts of maths, code and chat."""
+        """Compares with reference prompts: by default short English ones, as drafters are most often trained on."""
         if reference is None:
             reference = [record for record in load_prompts() if record.category in ("maths", "code", "chat")]
         chosen = [replace(record, follow_ups=()) for record in reference[:PROMPTS]]
@@ -104,19 +105,23 @@ class Experiments:
             theirs = self._measure("on the reference prompts", chosen)
         ours = [self._opening(request) for request in self.run.requests]
         if (mine := pooled(ours)) and (usual := pooled(theirs)):
-            lengths = [median(request.prompt_tokens for request in side) for side in (ours, theirs)]
-            traits = ["not English"] * (2 * sum(map(_is_foreign, ours)) > len(ours))
-            traits += [f"long (a median of {lengths[0]:.0f} tokens)"] * (lengths[0] > 4 * lengths[1])
+            our_length, their_length = (median(request.prompt_tokens for request in side) for side in (ours, theirs))
+            traits = []
+            if 2 * sum(map(_is_not_english, ours)) > len(ours):
+                traits.append("not English")
+            if our_length > 4 * their_length:
+                traits.append(f"long (a median of {our_length:.0f} tokens)")
             why = f"are {' and '.join(traits)}" if traits else "have subjects that the drafter knows less well"
             found = f"{mine:.2f} on these, {usual:.2f} on {len(theirs)} reference prompts"
             found += f", each up to {self.params.max_tokens} tokens"
-            found += "" if pooled_interval(ours) and pooled_interval(theirs) else "; too few to judge"
+            if not (pooled_interval(ours) and pooled_interval(theirs)):
+                found += "; too few to judge"
             yield _finding("prompts", found, _is_lower(ours, theirs), f"These prompts {why}: {_TRAIN}.")
 
     def _measure(
         self, condition: str, records: Sequence[PromptRecord], params: SamplingParams | None = None, **template: Any
     ) -> Requests:
-        """Leaves out what cannot run: a prompt may be too long for this target, and a target may have no template."""
+        """Evaluates the records that can run: a prompt may be too long, and a target may have no chat template."""
         params = params or self.params
         template = {"thinking": self.workload.thinking, "raw": self.workload.raw} | template
         fitting = []
@@ -134,7 +139,7 @@ class Experiments:
         return requests
 
     def _opening(self, request: RequestResult) -> RequestResult:
-        """As if the answer had had an experiment's token limit. Acceptance tends to rise along an answer."""
+        """Cuts a request's steps to an experiment's token limit, since acceptance tends to rise along an answer."""
         room = self.params.max_tokens - 1
         kept = request.emitted[: bisect_left(list(accumulate(request.emitted)), room) + 1]
         if sum(kept) > room:
@@ -143,17 +148,17 @@ class Experiments:
 
 
 def spread(entries: Sequence[Any], count: int) -> list[Any]:
-    """At most `count`, from all over the list: prompt files are often sorted by subject."""
+    """Picks at most `count` entries from all over the list, since prompt files are often sorted by subject."""
     count = min(count, len(entries))
     return [entries[index * len(entries) // count] for index in range(count)]
 
 
 def _weak_groups(requests: Requests) -> Iterator[Finding]:
-    foreign, english = ([r for r in requests if _is_foreign(r) == wanted] for wanted in (True, False))
-    if (other := pooled(foreign)) and (usual := pooled(english)):
-        found = f"{other:.2f} on {len(foreign)} prompts with letters from outside English, {usual:.2f} on the rest"
+    not_english, english = ([r for r in requests if _is_not_english(r) == wanted] for wanted in (True, False))
+    if (other := pooled(not_english)) and (usual := pooled(english)):
+        found = f"{other:.2f} on {len(not_english)} prompts with letters from outside English, {usual:.2f} on the rest"
         yield _finding(
-            "language", found, _is_lower(foreign, english), f"The drafter is weak outside English: {_TRAIN}."
+            "language", found, _is_lower(not_english, english), f"The drafter is weak outside English: {_TRAIN}."
         )
     groups = defaultdict(list)
     for request in requests:
@@ -166,13 +171,13 @@ def _weak_groups(requests: Requests) -> Iterator[Finding]:
         yield _finding("category", found, True, f"The drafter is weak on {listed(weak)}: {_TRAIN}.")
 
 
-def _is_foreign(request: RequestResult) -> bool:
+def _is_not_english(request: RequestResult) -> bool:
     letters = "".join(re.findall(r"[^\W\d_]", request.prompt[-2000:] + request.text[:2000]))
     return sum(not letter.isascii() for letter in letters) > max(1, 0.005 * len(letters))
 
 
 def _is_lower(ours: Requests, theirs: Requests) -> bool:
-    """Whether the gap between two unrelated sets is notable, and wider than their 95% intervals combined."""
+    """Tells whether the gap between two unpaired sets is notable, and wider than their 95% intervals combined."""
     (mine, own), (usual, other) = ((pooled(side), pooled_interval(side)) for side in (ours, theirs))
     if not (mine and usual and own and other):
         return False

@@ -20,7 +20,7 @@ _INVISIBLE = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\
 
 
 def render_report(run: Run) -> str:
-    """The page for `run`: its figures, its plots, and each answer coloured by who chose each token."""
+    """Returns an HTML page with a run's figures, its plots, and its answers coloured by who chose each token."""
     summary = summarize(run)
     lengths = [length for request in run.requests if (length := request.acceptance_length)]
     ordered = sorted(run.requests, key=_trouble_first)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 WIDTH, HEIGHT = 480, 220
 LEFT, TOP, BOTTOM = 46, 12, 180  # the edges of the area that the columns fill
-_MOST_LABELS, _MOST_BINS, _MOST_TICKS = 16, 20, 5
+_MAX_LABELS, _MAX_BINS, _MAX_TICKS = 16, 20, 5
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,19 @@ def reach_chart(reach: Sequence[float]) -> Chart:
 
 
 def request_histogram(lengths: Sequence[float]) -> Chart:
-    """The bins start at 1, the acceptance length of a drafter that is never right."""
-    width = _round_step(max(max(lengths) - 1, 1) / _MOST_BINS)
+    """Bins the requests by acceptance length, from 1: that of a drafter that is never right."""
+    width = _round_step(max(max(lengths) - 1, 1) / _MAX_BINS)
     bins = Counter(int((length - 1) / width + 1e-9) for length in lengths)
     counts = [bins[index] for index in range(max(max(bins) + 1, 10))]
     edges = [f"{1 + index * width:g}" for index in range(len(counts) + 1)]
     tips = [f"{low} to under {high}: {count:,}" for low, high, count in zip(edges, edges[1:], counts, strict=False)]
-    step = _round_step(max(max(counts) / _MOST_TICKS, 1))
+    step = _round_step(max(max(counts) / _MAX_TICKS, 1))
     top = math.ceil(max(counts) / step) * step
     return _chart(counts, tips, list(enumerate(edges))[::2], top=top, y_step=step, y_text="{:,.0f}".format)
 
 
 def _round_step(least: float) -> float:
-    """The first of 1, 2, 5, 10, 20 and so on, at any power of ten, that is at least `least`."""
+    """Rounds `least` up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(least))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
 
@@ -64,6 +64,6 @@ def _chart(
             Column(LEFT + (index + 0.08) * pitch, 0.84 * pitch, max(value * scale, 1) if value else 0, tip)
             for index, (value, tip) in enumerate(zip(values, tips, strict=True))
         ],
-        x_ticks=[(LEFT + at * pitch, text) for at, text in labels[:: math.ceil(len(labels) / _MOST_LABELS)]],
+        x_ticks=[(LEFT + at * pitch, text) for at, text in labels[:: math.ceil(len(labels) / _MAX_LABELS)]],
         y_ticks=[(BOTTOM - n * y_step * scale, y_text(n * y_step)) for n in range(round(top / y_step) + 1)],
     )
