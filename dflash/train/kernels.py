@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.kernels.launch import cdiv, next_power_of_2
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, shared_bytes
 
 LN2 = tl.constexpr(math.log(2))
 
@@ -124,12 +124,18 @@ def _key_gradients(
     tl.store(d_v + share_at, d_vs, live)
 
 
+def _tile(q: Tensor) -> int:
+    head_bytes = q.element_size() * q.shape[2]
+    if head_bytes > 512 and shared_bytes(q.device) < 160 * 1024:  # with 32 rows, float32 heads of 256 take 133 KiB
+        return 16
+    return 32 if head_bytes > 256 else 64
+
+
 def _shared(q: Tensor, k: Tensor, spans: Tensor) -> dict[str, Any]:
     queries, heads, dim = q.shape
     sizes = {"queries": queries, "keys": len(k), "scale": dim**-0.5 / math.log(2)}
     shape = {"HEADS": heads, "GROUP": heads // k.shape[1], "DIM": dim, "SPANS": len(spans)}
-    tile = 32 if q.element_size() * dim > 256 else 64
-    return sizes | shape | {"TILE": tile, "BD": max(16, next_power_of_2(dim)), "num_stages": 2}
+    return sizes | shape | {"TILE": _tile(q), "BD": max(16, next_power_of_2(dim)), "num_stages": 2}
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, spans: Tensor) -> tuple[Tensor, Tensor]:
