@@ -82,6 +82,9 @@ _SHAPES: dict[str, tuple[dict[str, Any], ...]] = {
 }
 
 
+SHAPE_NAMES = tuple(_SHAPES)
+
+
 def shape_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """The `config.json` of the target and of its drafter."""
     target, draft, widths = _SHAPES[checks.choice("shape", name, _SHAPES)]
