@@ -74,6 +74,12 @@ def _location(name: str, value: Any) -> str:
     return value
 
 
+def _revision(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[^\s\0/]\S*", value) or ".." in value:
+        raise OptionError(f"{name} must be a branch, a tag or a commit, not {value!r}")
+    return value
+
+
 def _device(name: str, value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:(0|[1-9]\d?))?", str(value)):
         raise OptionError(f"{name} must be auto, cpu, cuda or cuda:N, not {str(value)!r}")
@@ -129,6 +135,11 @@ class EngineOptions:
         checks.choice,
         ("auto", "fp8"),
         none_help="Run the drafter as it is stored.",
+    )
+    revision: str | None = option(None, "The target's branch, tag or commit on the hub. Default: main.", _revision)
+    draft_revision: str | None = option(None, "The drafter's branch, tag or commit on the hub.", _revision)
+    adapter: str | None = option(
+        None, "A PEFT LoRA adapter to merge into the target: a hub id or a folder.", _location, is_location=True
     )
 
     def __post_init__(self) -> None:

@@ -16,12 +16,16 @@ class KnownPair(NamedTuple):
     thinking: bool | None = None
 
 
+_QWEN3_5_SIZES = ("4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B")
+_WITH_SPECULATORS = ("Qwen3-30B-A3B", "Qwen3-30B-A3B-Instruct-2507")
 PAIRS = (
     *(KnownPair(f"Qwen/{name}", f"z-lab/{name}-DFlash-b16", thinking=False) for name in ("Qwen3-4B", "Qwen3-8B")),
-    *(KnownPair(f"Qwen/Qwen3.5-{size}", f"z-lab/Qwen3.5-{size}-DFlash") for size in ("4B", "9B", "27B", "35B-A3B")),
+    *(KnownPair(f"Qwen/Qwen3.5-{size}", f"z-lab/Qwen3.5-{size}-DFlash") for size in _QWEN3_5_SIZES),
     *(KnownPair(f"Qwen/Qwen3.6-{size}", f"z-lab/Qwen3.6-{size}-DFlash") for size in ("27B", "35B-A3B")),
     KnownPair("Qwen/Qwen3-Coder-30B-A3B-Instruct", "z-lab/Qwen3-Coder-30B-A3B-DFlash"),
     KnownPair("meta-llama/Llama-3.1-8B-Instruct", "z-lab/LLaMA3.1-8B-Instruct-DFlash-UltraChat"),
+    KnownPair("Qwen/Qwen3.8-27B", "z-lab/Qwen3.8-27B-DFlash2"),
+    *(KnownPair(f"Qwen/{name}", f"RedHatAI/{name}-speculator.dflash") for name in _WITH_SPECULATORS),
 )
 
 
@@ -37,9 +41,9 @@ def by_drafter(draft: str) -> KnownPair | None:
 
 
 def _names(location: str, hub_id: str) -> bool:
-    """Another owner's repository of the same name is another model."""
+    """Another owner's repository of the same name is another model. A folder may be one on a trainer's machine."""
     folder = os.path.expanduser(location)
-    if not os.path.isdir(folder):
+    if not (os.path.isdir(folder) or folder.startswith(("/", "./", "../"))):
         return location.lower() == hub_id.lower()
     path = PurePath(os.path.abspath(folder).lower())
     if path.parent.name == "snapshots":  # the hub's cache: models--OWNER--NAME/snapshots/COMMIT

@@ -55,6 +55,9 @@ BAD = {
         "context_parallel": [0],
         "trust_special_tokens": ["yes"],
         "draft_quantization": ["int8", True],
+        "revision": ["", "v 1", "../main", 2],
+        "draft_revision": ["", "/main", True],
+        "adapter": ["", 3, ["one", "two"]],
     },
 }
 

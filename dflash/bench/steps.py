@@ -65,9 +65,7 @@ def time_steps(
     if not batches or not contexts:
         raise OptionError("there must be at least one batch and one context")
     dtype, device = placement(options)
-    spec = (
-        PairSpec.read(options.model, options.draft) if shape is None else shape_spec(shape, options.draft is not None)
-    )
+    spec = PairSpec.from_options(options) if shape is None else shape_spec(shape, options.draft is not None)
     block = (options.block_size or spec.draft.block_size) if spec.draft else 1
     needed = max(contexts) + _room(options, max(batches), max(contexts), steps, block)
     if options.max_seq_len is None and needed > spec.target.max_positions:

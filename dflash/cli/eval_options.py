@@ -90,7 +90,7 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
     from dflash.models.pair import PairSpec, placement
 
     together(lambda: placement(options))
-    spec = together(lambda: PairSpec.read(options.model, options.draft))
+    spec = together(lambda: PairSpec.from_options(options))
     if given.get("gate") and "deterministic" not in given:
         options = deterministic_if_possible(options, spec)
     with Engine.from_options(options, spec) as engine:

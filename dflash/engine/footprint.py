@@ -45,7 +45,7 @@ def footprint(options: EngineOptions, gpu_bytes: int | None = None, spec: PairSp
     else:
         dtype, device = getattr(torch, options.dtype.replace("auto", "bfloat16")), torch.device("cuda")
         memory = checks.integer("gpu_bytes", gpu_bytes, 1)
-    spec = spec or PairSpec.read(options.model, options.draft)
+    spec = spec or PairSpec.from_options(options)
     part = spec.part(options.tensor_parallel)
     config = resolve(options, part.target, part.draft, dtype, device)
     target, drafter = spec.on_meta(Group(options.tensor_parallel))

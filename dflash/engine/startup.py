@@ -15,8 +15,10 @@ from dflash.config import EngineOptions
 from dflash.engine.core import EngineCore, logger
 from dflash.engine.lockstep import LockstepCore
 from dflash.engine.resolve import check_options, resolve
-from dflash.errors import OptionError
+from dflash.errors import OptionError, RankError
+from dflash.models.loading.target_source import AdaptedSource
 from dflash.models.pair import Pair, PairSpec, placement
+from dflash.parallel.hosts import Hosts
 from dflash.parallel.mesh import Mesh, mesh_for
 from dflash.runner.config import ResolvedConfig
 from dflash.runner.memory import MemoryPlan, free_bytes, plan_memory
@@ -63,13 +65,16 @@ def _open(
                 raise OptionError(f"the pair was not loaded for tensor_parallel={ranks} on these ranks")
             draft = given.drafter.spec if given.drafter else None
             return given, resolve(options, given.target.spec, draft, dtype, device, proposer)
-        spec = given or PairSpec.read(options.model, options.draft)
+        spec = given or PairSpec.from_options(options)
         part = spec.part(options.tensor_parallel)
         config = resolve(options, part.target, part.draft, dtype, device, proposer)  # before the weights load
         return spec.build(dtype, device, mesh.tensor), config
 
-    hosts.numbers("the engine's options", replace(options, model="-", draft=options.draft and "-", device="auto"))
+    # Each rank may have the files in another place.
+    anywhere = replace(options, model="-", draft=options.draft and "-", adapter=options.adapter and "-", device="auto")
+    hosts.numbers("the engine's options", anywhere)
     pair, config = hosts.together("loading", load)
+    _check_commits(pair, hosts)
     if pair.tokenizer.trusts_special_tokens != options.trust_special_tokens:
         pair = replace(pair, tokenizer=pair.tokenizer.trusting(options.trust_special_tokens))
     memory = _plan(pair, config, mesh)
@@ -81,6 +86,19 @@ def _open(
         return EngineCore(pair, memory, mesh, own_policy)
     secret = hosts.numbers("the seed", own=secrets.randbits(63))[0]
     return hosts.together("the caches", partial(LockstepCore, pair, memory, mesh, own_policy, secret))
+
+
+def _check_commits(pair: Pair, hosts: Hosts) -> None:
+    """A rank that cannot reach the hub loads what it has cached, which may be older than what the others load."""
+    adapter = pair.target_source.adapter if isinstance(pair.target_source, AdaptedSource) else None
+    own = [source and source.commit for source in (pair.target_source, pair.draft_source, adapter)]
+    everyone = zip(*hosts.objects("the commits", None, own), strict=True)
+    for role, commits in zip(("target", "drafter", "adapter"), everyone, strict=True):
+        if len(found := sorted(set(filter(None, commits)))) > 1:
+            raise RankError(
+                f"the ranks loaded different commits of the {role} ({', '.join(found)}); "
+                "pin one with revision or draft_revision, or give every rank a copy in a folder"
+            )
 
 
 def _plan(pair: Pair, config: ResolvedConfig, mesh: Mesh) -> MemoryPlan:

@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dflash.models.loading.source import Source
+from dflash.models.loading.lora_config import lora_config
+from dflash.models.loading.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
+from dflash.models.loading.target_source import AdaptedSource
 
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
@@ -23,12 +25,27 @@ def digest(value: Any) -> str:
 
 
 def checkpoint_hash(source: Source) -> str:
-    """Of the config and of every tensor, whatever the folder and the sharding.
+    """Hashes the config, every tensor and any adapter, whatever the folder and the sharding.
 
     Of a tensor above 256 KiB, 64 evenly spaced windows are read. Training changes them all; one edited row can escape.
     """
     config = _essential(source.json("config.json"))
-    return digest([config, sorted(tensor for file in source.weight_files() for tensor in _tensors(file))])
+    content = [config, sorted(tensor for file in source.weight_files() for tensor in _tensors(file))]
+    if isinstance(source, AdaptedSource):
+        content.append(_adapter(source.adapter))
+    return digest(content)
+
+
+def _adapter(source: Source) -> list[Any]:
+    """Takes only the settings that change the merge, since each version of peft writes other keys beside them."""
+    config = lora_config(source.json(ADAPTER_CONFIG), source.label)
+    patterns = [
+        [(pattern, float(value)) for pattern, value in own.items()]
+        for own in (config.rank_pattern, config.alpha_pattern)
+    ]
+    scales = config.rank, float(config.alpha), config.rslora, patterns
+    wholes = config.keeps_tying, sorted(config.modules_to_save), config.token_indices
+    return [scales, wholes, sorted(_tensors(source.weight_file(ADAPTER_WEIGHTS)))]
 
 
 def _essential(config: dict[str, Any]) -> dict[str, Any]:

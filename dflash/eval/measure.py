@@ -60,7 +60,7 @@ def evaluate(
     if thinking is not None:
         checks.flag("thinking", thinking)
     elif not checks.flag("raw", raw):
-        thinking = default_thinking(engine.options)
+        thinking = default_thinking(engine)
     workload = Workload(as_records(prompts), params, engine.pair.tokenizer, engine.max_seq_len, thinking, raw)
     settings = describe(engine, workload)
     job = _job_hash(settings, workload) if checks.flag("data_parallel", data_parallel) else None

@@ -16,18 +16,14 @@ from dflash.errors import OptionError
 from dflash.eval.fingerprint import checkpoint_hash, digest
 from dflash.eval.workload import Workload
 from dflash.models.loading.source import Source
+from dflash.models.loading.target_source import AdaptedSource
 from dflash.models.pair import PairSpec, placement
 
 
-def drafter_name(options: EngineOptions) -> str | None:
-    if options.draft == "auto" and (pair := known.by_target(options.model)):
-        return pair.drafter
-    return options.draft
-
-
-def default_thinking(options: EngineOptions) -> bool | None:
+def default_thinking(engine: Engine) -> bool | None:
     """What the drafter was trained for. None leaves the choice to the template."""
-    pair = known.by_drafter(drafter_name(options) or "")
+    source = engine.pair.draft_source if engine.pair.drafter else None
+    pair = known.by_drafter(source.name) if source else None
     return pair.thinking if pair else None
 
 
@@ -45,19 +41,19 @@ def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineO
 
 def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
     options, pair = engine.options, engine.pair
-    draft = drafter_name(options) if pair.drafter else None
+    speculation = "chain" if options.deterministic else options.speculation
     largest = engine.core.config.shapes[-1]
     sampling = asdict(workload.params, dict_factory=_with_lists)
     template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
     return {
-        "model": _checkpoint(options.model, "target"),
-        "draft": draft and _checkpoint(draft, "drafter"),
+        "model": _checkpoint(pair.target_source),
+        "draft": _checkpoint(pair.draft_source) if pair.drafter else None,
         "prompts": {"hash": digest(sorted(workload.hashes.values()))},
         "template": template,
         "thinking": workload.thinking,
         "special_tokens_as_text": workload.keeps_tokens_as_text or None,
         "block_size": engine.block_size,
-        "speculation": draft and ("chain" if options.deterministic else options.speculation),
+        "speculation": speculation if pair.drafter else None,
         "tree_size": largest.rows if largest.tree else None,
         "deterministic": options.deterministic,
         "max_tokens": sampling.pop("max_tokens"),
@@ -67,7 +63,7 @@ def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
         "options": {
             key: value
             for key, value in asdict(options, dict_factory=_with_lists).items()
-            if key not in ("model", "draft")
+            if key not in ("model", "draft", "adapter")
         },
         "versions": _versions(),
         "hardware": {
@@ -84,10 +80,20 @@ def _with_lists(entries: list[tuple[str, Any]]) -> dict[str, Any]:
     return {key: list(value) if isinstance(value, tuple) else value for key, value in entries}
 
 
-def _checkpoint(name: str, role: str) -> dict[str, str]:
+def _checkpoint(source: Source | None) -> dict[str, Any]:
+    """Describes the files that were loaded, since the hub's branch may have moved on."""
+    if source is None:
+        return {"name": "random weights", "hash": None}
+    described: dict[str, Any] = _origin(source) | {"hash": checkpoint_hash(source)}
+    if isinstance(source, AdaptedSource):
+        described["adapter"] = _origin(source.adapter)
+    return described
+
+
+def _origin(source: Source) -> dict[str, str]:
     """The default drafter's folder is a detail of the installation, so a run does not record it."""
-    shown = known.DEFAULT_NAME if name == known.DEFAULT_DRAFTER else name
-    return {"name": shown, "hash": checkpoint_hash(Source(name, role))}
+    name = known.DEFAULT_NAME if source.name == known.DEFAULT_DRAFTER else source.name
+    return {"name": name, "commit": source.commit} if source.commit else {"name": name}
 
 
 def _versions() -> dict[str, str]:

@@ -5,15 +5,16 @@ from dataclasses import dataclass, replace
 import psutil
 import torch
 
-from dflash import known
 from dflash.config import EngineOptions
 from dflash.errors import CheckpointError, OptionError
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.spec import DraftSpec, draft_spec
 from dflash.models.linear import Linear
-from dflash.models.loading.checkpoint import load_weights, random_weights
+from dflash.models.loading.checkpoint import load_weights, random_weights, stored_tensors
+from dflash.models.loading.lora import Adapter
 from dflash.models.loading.slices import Shard
 from dflash.models.loading.source import Source
+from dflash.models.loading.target_source import AdaptedSource, known_pair, open_target
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tensor_parallel import ShardedTarget, draft_part, sharded_drafter, target_part
@@ -30,6 +31,8 @@ class Pair:
     drafter: Drafter | None
     tokenizer: Tokenizer
     ranks: Group = ALONE  # among which the weights are divided; the models' specs are those of this rank's part
+    target_source: Source | None = None
+    draft_source: Source | None = None
 
     @property
     def device(self) -> torch.device:
@@ -48,23 +51,42 @@ class PairSpec:
     draft: DraftSpec | None
     target_source: Source | None = None
     draft_source: Source | None = None
+    base: ModelSpec | None = None  # with an adapter, the target's shape before it is merged
 
     @classmethod
-    def read(cls, model: str, draft: str | None) -> "PairSpec":
-        """Reads and checks the configs. No weights are downloaded."""
-        source = Source(model, "target")
-        target = target_spec(source.json("config.json"), source.label)
+    def from_options(cls, options: EngineOptions) -> "PairSpec":
+        return cls.read(options.model, options.draft, options.revision, options.draft_revision, options.adapter)
+
+    @classmethod
+    def read(
+        cls,
+        model: str,
+        draft: str | None,
+        revision: str | None = None,
+        draft_revision: str | None = None,
+        adapter: str | None = None,
+    ) -> "PairSpec":
+        """Reads and checks the configs. No weights are downloaded but an adapter's."""
+        if draft is None and draft_revision is not None:
+            raise OptionError("draft_revision is given, but there is no drafter; leave it out")
+        source = open_target(model, revision, adapter)
+        target, base = target_spec(source.json("config.json"), source.label), None
+        if isinstance(source, AdaptedSource):
+            lora = Adapter(source.adapter, target)
+            target, base = lora.spec, target
+            with torch.device("meta"):
+                lora.check(stored_tensors(Target(target), each_expert=True))
         if draft is None:
-            return cls(target, None, source)
+            return cls(target, None, source, None, base)
         if draft == "auto":
-            if (published := known.by_target(model)) is None:
+            if (published := known_pair(source)) is None:
                 raise OptionError(
                     f"no drafter is known for {model}: pass one with draft= (--draft), "
                     "train one with `dflash train`, or decode plainly with draft=None (--no-draft)"
                 )
             draft = published.drafter
-        drafts = Source(draft, "drafter")
-        return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts)
+        drafts = Source(draft, "drafter", draft_revision)
+        return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts, base)
 
     def part(self, ranks: int) -> "PairSpec":
         """The shapes on each of so many tensor-parallel ranks."""
@@ -90,7 +112,10 @@ class PairSpec:
             if module and source:
                 whole = wholes[module is drafter]
                 shard = Shard(whole, ranks) if whole and whole.spec != module.spec else None
-                load_weights(module, source, own, device, shard)
+                adapter = (
+                    Adapter(source.adapter, self.base) if isinstance(source, AdaptedSource) and self.base else None
+                )
+                load_weights(module, source, own, device, shard, adapter)
             elif module:
                 random_weights(module, own, device, seed)
             if module is drafter and drafter and source:
@@ -99,7 +124,7 @@ class PairSpec:
             drafter.freeze()
         if device.type == "cpu":
             _pack(target, drafter)
-        return Pair(target.requires_grad_(False), drafter, tokenizer, ranks)
+        return Pair(target.requires_grad_(False), drafter, tokenizer, ranks, self.target_source, self.draft_source)
 
     def _draft_as_stored(self) -> DraftSpec | None:
         """Beside a head of its own, the config does not tell whether a drafter stores an embedding or spare maps."""

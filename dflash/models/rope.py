@@ -37,6 +37,15 @@ def rope_keys(config: dict[str, Any], label: str) -> dict[str, Any]:
     return {"rope_type": "default"} | merged
 
 
+def without_partial_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops `partial_rotary_factor`. Trainers copy it from the target to a drafter, and still rotate whole heads."""
+    return {
+        key: without_partial_rope(value) if key.startswith("rope_") and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "partial_rotary_factor"
+    }
+
+
 class Rope:
     """Not a module's buffer: casting a model must leave these in float32."""
 

@@ -19,7 +19,7 @@ from dflash.config import EngineOptions
 from dflash.engine.async_engine import AsyncEngine
 from dflash.engine.engine import Engine
 from dflash.errors import OptionError
-from dflash.models.loading.source import Source
+from dflash.models.pair import PairSpec
 from dflash.request import SamplingParams
 from dflash.serve.app import Service, make_app
 from dflash.serve.defaults import FILE, sampling_defaults
@@ -39,12 +39,14 @@ _say = partial(print, file=sys.stderr, flush=True)
 def serve(engine_options: EngineOptions, options: ServeOptions, sampling: Mapping[str, Any]) -> bool:
     """Serves until SIGTERM or SIGINT. Returns whether the engine lived to the end."""
     with bind(options) as listener:  # before the weights load, so that a port in use shows at once
-        defaults, unapplied = sampling_defaults(Source(engine_options.model, "target"), sampling)
+        spec = PairSpec.from_options(engine_options)
+        assert spec.target_source is not None
+        defaults, unapplied = sampling_defaults(spec.target_source, sampling)
         for key, value in unapplied.items():
             _say(f"warning: {FILE} sets {key} to {value!r:.80}, which is not supported and will not be applied")
         if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             _say(f"warning: with no --api-key, anyone who can reach {options.host} can use the model")
-        with Engine.from_options(engine_options) as engine:
+        with Engine.from_options(engine_options, spec) as engine:
             usual = SamplingParams(**defaults)
             for temperature in (1.0, 0.0):  # a request that sets its own temperature keeps the default penalties
                 engine.warm_up(params=replace(usual, temperature=temperature))

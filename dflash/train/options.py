@@ -90,9 +90,16 @@ class TrainOptions:
     graph: bool = True
     kernels: bool = True
 
+    revision: str | None = None
+    adapter: str | None = None
+
     def __post_init__(self) -> None:
-        engine = EngineOptions(model=self.model, device=self.device, dtype=self.dtype)
-        checks.store(self, model=engine.model, device=engine.device, out=_folder("out", self.out))
+        engine = EngineOptions(
+            model=self.model, device=self.device, dtype=self.dtype, revision=self.revision, adapter=self.adapter
+        )
+        checks.store(
+            self, model=engine.model, adapter=engine.adapter, device=engine.device, out=_folder("out", self.out)
+        )
         checks.store(self, dtype=checks.choice("dtype", engine.dtype, ("auto", "float32", "bfloat16")))
         checks.choice("loss", self.loss, ("dpace", "decay"))
         for name, value in list(vars(self).items()):

@@ -10,9 +10,10 @@ from dflash import known
 from dflash.errors import CheckpointError, OptionError
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.export import drafter_config
-from dflash.models.drafters.spec import DraftSpec, draft_spec
+from dflash.models.drafters.spec import ARCHITECTURE, DraftSpec, draft_spec
 from dflash.models.loading.checkpoint import load_weights, random_weights
 from dflash.models.loading.source import Source
+from dflash.models.rope import without_partial_rope
 from dflash.models.spec import ModelSpec
 from dflash.models.tokenizer import Tokenizer
 from dflash.train.options import TrainOptions
@@ -75,6 +76,7 @@ def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) 
     spec = replace(spec, block_size=options.block_size or spec.block_size)
     # `auto_map` names code beside the old weights, which is not copied.
     config = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype", "_name_or_path")}
+    config = without_partial_rope(config) | {"architectures": [ARCHITECTURE]}
     own = config.get("dflash_config") or {}
     own = own | {"mask_token_id": spec.mask_token_id, "target_layer_ids": list(spec.taps)}
     if "block_size" in own:

@@ -91,7 +91,7 @@ class _Run:
         self.team, self.dtype, self.log = team, dtype, log
         self.path = given.work / _CHECKPOINT
         records = load_prompts(given.prompts, limit=given.limit, all_turns=not given.raw)
-        self.pair_spec = PairSpec.read(given.model, None)
+        self.pair_spec = PairSpec.read(given.model, None, given.revision, adapter=given.adapter)
         source, target = self.pair_spec.target_source, self.pair_spec.target
         assert source is not None
         tokenizer = Tokenizer.load(source)
@@ -203,7 +203,13 @@ class _Run:
         if record:
             used = set(record.pieces)
             wanted = [piece for piece in wanted if piece in used]
-        engine = EngineOptions(options.model, dtype=options.dtype, max_batch=options.max_batch)
+        engine = EngineOptions(
+            options.model,
+            dtype=options.dtype,
+            max_batch=options.max_batch,
+            revision=options.revision,
+            adapter=options.adapter,
+        )
         seconds = None if record else options.answer_seconds
         write_answers(answers, wanted, pair, engine, seconds, options.answer_workers, self.log)
         self.team.meet()

@@ -254,7 +254,7 @@ def help_out() -> None:
     """The program of a further worker. It ends when the process that started it does."""
     (root, rows, target_hash, asking), pieces, keys, deadline, parent = json.loads(Path(sys.argv[1]).read_text())
     options = EngineOptions(**keys | {"kv_cache": KvCacheConfig(**keys["kv_cache"])})
-    pair = PairSpec.read(options.model, None).build(*placement(options))
+    pair = PairSpec.read(options.model, None, options.revision, adapter=options.adapter).build(*placement(options))
     answers = Answers(Path(root), [PromptRecord(**row) for row in rows], target_hash, pair.tokenizer, Asking(**asking))
 
     def tick() -> None:

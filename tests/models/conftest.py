@@ -4,6 +4,7 @@ import pytest
 
 from dflash import CheckpointError
 from tests.support import tiny
+from tests.support.hub import mock_hub
 
 
 @pytest.fixture
@@ -25,3 +26,9 @@ def refusal(spare):
         return str(caught.value).removeprefix(label)
 
     return message
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with mock_hub(monkeypatch, tmp_path / "cache") as running:
+        yield running

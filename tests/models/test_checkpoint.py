@@ -154,6 +154,6 @@ def test_a_hub_id_that_does_not_download(monkeypatch):
     def unreachable(*_, **__):
         raise OSError("the network\nis down")
 
-    monkeypatch.setattr("dflash.models.loading.source.hf_hub_download", unreachable)
+    monkeypatch.setattr("dflash.models.loading.hub.hf_hub_download", unreachable)
     with pytest.raises(CheckpointError, match=r"the target some/model is no folder.*config\.json: the network is down"):
         Engine("some/model", draft=None)

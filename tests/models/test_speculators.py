@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, SamplingParams
+from tests.models.test_trainers import draft_logits
 from tests.support import tiny
 from tests.support.oracles import plain, traces
 from tests.support.reference_drafter import reference_draft_logits
@@ -81,6 +82,18 @@ def test_sliding_layers_are_causal_unless_said(pair, tmp_path, keys, zlab):
         return tiny.TinyPair(pair.target, tiny.write_drafter(tmp_path / name, pair.target, **MIXED, **more))
 
     assert run(converted(windowed("body"), tmp_path / "converted", **keys)) == run(windowed("zlab", **zlab))
+
+
+@pytest.mark.parametrize("switch", [..., False])
+def test_layer_types_alone_turn_the_window_on(windowed_pair, tmp_path, switch):
+    drafts = converted(windowed_pair, tmp_path / "converted")
+    body = tiny.read_config(drafts.draft)["transformer_layer_config"] | {"model_type": "llama"}
+    del body["use_sliding_window"]
+    tiny.edit_config(
+        drafts.draft, transformer_layer_config=body | ({} if switch is ... else {"use_sliding_window": switch})
+    )
+    torch.testing.assert_close(draft_logits(drafts), draft_logits(windowed_pair), atol=0, rtol=0)
+    assert run(drafts) == run(windowed_pair)
 
 
 @pytest.mark.parametrize(

@@ -44,8 +44,10 @@ _HEADINGS = (
 def bench(given: Given) -> None:
     """Time a decode step beside the hardware's floor, and the TTFT. --speculation defaults to chain."""
     options, params, shape = engine_options(given), sampling_params(given), given.get("shape")
-    if shape is not None and ("model" in given or given.get("draft")):
-        raise OptionError("--shape makes its own weights, so --model and --draft cannot go with it")
+    if shape is not None and any(map(given.get, ("model", "draft", "adapter", "revision", "draft_revision"))):
+        raise OptionError(
+            "--shape makes its own weights, so --model and --draft cannot go with it, nor can --adapter or a revision"
+        )
     together(lambda: check_writable(given["json"]) if "json" in given else None)
     if "plot" in given:
         check_plot(given["plot"])

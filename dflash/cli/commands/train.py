@@ -7,7 +7,7 @@ from dflash.errors import OptionError
 from dflash.parallel.environment import launched_rank
 
 _FLAGS = (
-    *(flag for flag in ENGINE_FLAGS if flag.key in ("model", "device")),
+    *(flag for flag in ENGINE_FLAGS if flag.key in ("model", "revision", "adapter", "device")),
     Flag("dtype", TEXT, "auto (default), float32 or bfloat16. The drafter's own weights train in float32."),
     Flag("prompts", NAME_OR_PATH, "A prompt file or a data set, as for eval."),
     Flag("out", PATH, "The folder for the drafter."),

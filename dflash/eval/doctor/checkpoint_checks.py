@@ -5,9 +5,9 @@ from dflash.errors import CheckpointError
 from dflash.eval.doctor.evidence import WORTHWHILE, Evidence
 from dflash.eval.doctor.findings import Finding
 from dflash.eval.run import RequestResult
-from dflash.eval.settings import drafter_name
 from dflash.eval.text import listed, printable
-from dflash.models.loading.source import Source
+from dflash.models.loading.source import Source, UnavailableError
+from dflash.models.loading.target_source import open_target
 
 FLOOR = 1.15  # a drafter that guesses nothing but common tokens stays under this acceptance length
 LIFTED = 1.3  # and the chance of a short experiment does not lift it to this one
@@ -15,9 +15,13 @@ LIFTED = 1.3  # and the chance of a short experiment does not lift it to this on
 
 def refusal_finding(options: EngineOptions, error: CheckpointError) -> Finding:
     """Raises if a name leads to no checkpoint at all: that is bad input, and says nothing about a fit."""
-    for name, role in ((options.model, "target"), (drafter_name(options), "drafter")):
-        if name and name != "auto" and not Source(name, role).has("config.json"):
-            raise error
+    if isinstance(error, UnavailableError):
+        raise error
+    sources = [open_target(options.model, options.revision, options.adapter)]
+    if options.draft not in (None, "auto"):
+        sources.append(Source(str(options.draft), "drafter", options.draft_revision))
+    if not all(source.has("config.json") for source in sources):
+        raise error
     advice = "Use the drafter that was trained for this target, and download or export again whatever is damaged."
     return Finding("load", printable(str(error)), "checkpoint", advice)
 

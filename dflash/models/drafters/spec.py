@@ -7,15 +7,20 @@ from dflash.config import MAX_BLOCK_SIZE
 from dflash.errors import CheckpointError
 from dflash.models.drafters.speculators import in_zlab_layout
 from dflash.models.families import QWEN3
+from dflash.models.rope import without_partial_rope
 from dflash.models.spec import ModelSpec, positive_number, refuse_keys, stack_spec, whole_number
 from dflash.ops.attention import Mask
 
 ARCHITECTURE = "DFlashDraftModel"
+_ALIASES = ("Qwen3DFlashDraftModel", "QwenDFlashDraftModel")  # other trainers' names for the same model
 _DFLASH2 = "DFlash2DraftModel"
 _DFLASH2_KEYS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _SCALES = ("input_embedding_scale", "output_multiplier", "final_logit_softcapping")
-_HONOURED = ("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal", *_SCALES)
-_SWITCHED_OFF = ("sample_from_anchor", "use_swa", "swa_window_size", "attention_sink_bias")
+_HONOURED = (
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "projector_type"),
+    *("causal", "use_swa", "swa_window_size", *_SCALES),
+)
+_SWITCHED_OFF = ("sample_from_anchor", "attention_sink_bias")
 _SLIDING = "sliding_attention"
 
 
@@ -53,7 +58,7 @@ def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSp
     if "speculators_model_type" in config:
         config, head_size = in_zlab_layout(config, target, label)
     second = config.get("architectures") == [_DFLASH2]
-    if not second and config.get("architectures") != [ARCHITECTURE]:
+    if not second and config.get("architectures") not in [[name] for name in (ARCHITECTURE, *_ALIASES)]:
         raise CheckpointError(
             f"{label} has architectures {config.get('architectures')!r}; "
             f"a drafter must be a {ARCHITECTURE} or a {_DFLASH2}"
@@ -63,11 +68,13 @@ def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSp
         raise CheckpointError(f"{label}: dflash_config in config.json must be an object")
     keys = config | {key: value for key, value in own.items() if value is not None}
     refuse_keys(keys, _SWITCHED_OFF, label)
+    if keys.get("projector_type") not in (None, "dflash"):
+        raise CheckpointError(f"{label}: projector_type is {keys['projector_type']!r}; use a DFlash drafter")
     for key in own:
         if key not in _HONOURED + _SWITCHED_OFF + _DFLASH2_KEYS * second:
             raise CheckpointError(f"{label}: dflash_config holds {key!r}, which is not supported")
 
-    stack = stack_spec(config | {"layer_types": None, "use_sliding_window": False}, QWEN3, label)
+    stack = stack_spec(without_partial_rope(config) | {"layer_types": None, "use_sliding_window": False}, QWEN3, label)
     for key, mine, theirs in (
         ("hidden_size", stack.hidden_size, target.hidden_size),
         ("vocab_size", stack.vocab_size, target.vocab_size),
@@ -98,26 +105,39 @@ def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSp
 
 
 def _masks(config: dict[str, Any], own: dict[str, Any], layers: int, label: str) -> tuple[Mask, ...]:
-    """Unless the config decides for all layers, sliding ones are causal inside the block and full ones are not."""
+    """Unless the config decides for all layers, those listed as sliding are causal inside the block.
+
+    `use_swa` turns the window on, and gives it to every layer if none is listed as sliding.
+    """
     causal = [value for value in (config.get("is_causal"), own.get("causal")) if value is not None]
     if not all(isinstance(value, bool) and value == causal[0] for value in causal):
         raise CheckpointError(f"{label}: is_causal and dflash_config.causal must be true or false, and agree")
-    if not isinstance(config.get("use_sliding_window") or False, bool):
-        raise CheckpointError(f"{label}: use_sliding_window must be true or false")
-    # The defaults are those of Qwen3's config.
-    window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
-    window = None if window is None else whole_number(window, "sliding_window", label, 1)
+    swa, swa_size = (config.get(key) if own.get(key) is None else own[key] for key in ("use_swa", "swa_window_size"))
+    for key, value in (("use_sliding_window", config.get("use_sliding_window")), ("use_swa", swa)):
+        if not isinstance(value or False, bool):
+            raise CheckpointError(f"{label}: {key} must be true or false")
+    window: int | None
+    if swa or swa_size:
+        size = config.get("sliding_window") if swa_size is None else swa_size
+        window = whole_number(size, "swa_window_size", label, 1)
+    else:  # the defaults are those of Qwen3's config
+        size = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
+        window = None if size is None else whole_number(size, "sliding_window", label, 1)
     kinds = config.get("layer_types")
     if kinds is None:
-        full = whole_number(config.get("max_window_layers", 28), "max_window_layers", label, 0) if window else layers
+        full = layers
+        if window and not swa:
+            full = whole_number(config.get("max_window_layers", 28), "max_window_layers", label, 0)
         kinds = ["full_attention" if layer < full else _SLIDING for layer in range(layers)]
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise CheckpointError(f"{label}: layer_types must have one entry for each of the {layers} layers")
     for kind in kinds:
         if kind not in ("full_attention", _SLIDING):
             raise CheckpointError(f"{label}: layer_types holds {kind!r}; supported are full_attention and {_SLIDING}")
+    everywhere = swa and _SLIDING not in kinds
     return tuple(
-        Mask(causal[0] if causal else kind == _SLIDING, window=window if kind == _SLIDING else None) for kind in kinds
+        Mask(causal[0] if causal else kind == _SLIDING, window=window if everywhere or kind == _SLIDING else None)
+        for kind in kinds
     )
 
 

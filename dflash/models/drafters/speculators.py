@@ -33,5 +33,7 @@ def in_zlab_layout(config: dict[str, Any], target: ModelSpec, label: str) -> tup
     size = config.get("draft_vocab_size")
     size = target.vocab_size if size is None else whole_number(size, "draft_vocab_size", label, 1, target.vocab_size)
     shared = {key: config[key] for key in _SHARED if key in config}
-    own = {"is_causal": False if non_causal else None, "dflash_config": {"target_layer_ids": taps}}
+    own: dict[str, Any] = {"is_causal": False if non_causal else None, "dflash_config": {"target_layer_ids": taps}}
+    if body.get("layer_types") and body.get("sliding_window") is not None:
+        own["use_sliding_window"] = True  # in this layout the two keys decide, and a Llama config has no such switch
     return body | {"architectures": ["DFlashDraftModel"]} | shared | own, size

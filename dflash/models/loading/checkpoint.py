@@ -1,19 +1,18 @@
 """Fills a module from safetensors. Every tensor is filled exactly once, and nothing in the files is left over."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from dflash.errors import CheckpointError
 from dflash.models.layers import Experts, Norm
 from dflash.models.linear import Linear
-from dflash.models.loading.slices import Shard
+from dflash.models.loading.lora import Adapter
+from dflash.models.loading.slices import InMemory, Shard
 from dflash.models.loading.source import Source
+from dflash.models.loading.weight_file import HEAD, MULTIMODAL, TEXT, is_unused_by_text, opened, text_name, usual_name
 from dflash.models.target import Target
 
 M = TypeVar("M", bound=nn.Module)
@@ -21,15 +20,16 @@ M = TypeVar("M", bound=nn.Module)
 _FLOATS = ("F64", "F32", "BF16", "F16")
 _WHOLE = {torch.int64: ("I64", "I32"), torch.bool: ("BOOL", "U8")}
 _QUANTISED = "quantised weights are not supported"
-_HEAD = "lm_head.weight"
-_TEXT, _MULTIMODAL = "model.", "model.language_model."
-_NOT_TEXT = ("model.visual.", "mtp.")  # the vision tower, and the model's own head for several tokens
-_LFS_POINTER = b"version https://git-lfs"
-
-Headers = dict[str, tuple[list[int], str]]
 
 
-def stored_tensors(module: nn.Module, prefix: str = _TEXT, each_expert: bool = False) -> dict[str, Tensor]:
+class _Header(NamedTuple):
+    file: Path
+    key: str  # the tensor's name in that file
+    shape: list[int]
+    dtype: str
+
+
+def stored_tensors(module: nn.Module, prefix: str = TEXT, each_expert: bool = False) -> dict[str, Tensor]:
     """The module's weights under their names in a checkpoint. They are views: writing to one writes to the module.
 
     `prefix` stands before all of a target but its head. Experts are stored either stacked or each by itself.
@@ -38,7 +38,7 @@ def stored_tensors(module: nn.Module, prefix: str = _TEXT, each_expert: bool = F
     for name, tensor in module.state_dict().items():
         path, _, kind = name.rpartition(".")
         owner = module.get_submodule(path)
-        if isinstance(module, Target) and name != _HEAD:
+        if isinstance(module, Target) and name != HEAD:
             name, path = prefix + name, prefix + path
         if isinstance(owner, Linear) and owner.parts:
             for part, rows in zip(owner.parts, tensor.split(list(owner.parts.values())), strict=True):
@@ -52,34 +52,51 @@ def stored_tensors(module: nn.Module, prefix: str = _TEXT, each_expert: bool = F
     return tensors
 
 
-def load_weights(module: M, source: Source, dtype: torch.dtype, device: torch.device, shard: Shard | None = None) -> M:
+def load_weights(
+    module: M,
+    source: Source,
+    dtype: torch.dtype,
+    device: torch.device,
+    shard: Shard | None = None,
+    adapter: Adapter | None = None,
+) -> M:
     """`module` is on the `meta` device. The files' headers are checked first; then the tensors go over one by one.
 
-    With `shard`, the module is a rank's part of what the files hold, and only that part is read.
+    With `shard`, the module is a rank's part of what the files hold, and only that part is read. A tensor that
+    `adapter` changes is read whole, and merged before it is cut.
     """
-    files = source.weight_files()
-    found = _read_headers(files, source.label)
-    tied = isinstance(module, Target) and module.spec.tied
+    found = _read_headers(source.weight_files(), source.label)
     # Old Llama files hold the rope frequencies, which follow from the config.
-    spare = {name for name in found if name.endswith("rotary_emb.inv_freq") or (tied and name == _HEAD)}
+    found = {name: header for name, header in found.items() if not name.endswith("rotary_emb.inv_freq")}
     if isinstance(module, Target):
-        spare |= {name for name in found if name.startswith(_NOT_TEXT)}
-    found = {name: header for name, header in found.items() if name not in spare}
-    prefix = _MULTIMODAL if any(name.startswith(_MULTIMODAL) for name in found) else _TEXT
+        found = {name: header for name, header in found.items() if not is_unused_by_text(name)}
+    prefix = MULTIMODAL if any(name.startswith(MULTIMODAL) for name in found) else TEXT
     each_expert = any(".experts.0." in name for name in found)
+    if isinstance(module, Target) and (adapter.base if adapter else module.spec).tied:
+        embedding, head = found.get(f"{prefix}embed_tokens.weight"), found.pop(HEAD, None)
+        if embedding and head:
+            _check_spare_head(embedding, head, dtype, source.label)
+        if embedding and not module.spec.tied:  # the adapter has parted the two
+            found[HEAD] = embedding
+    if adapter:
+        found = {name: _as_adapted(name, header, adapter) for name, header in found.items()}
     _check_headers(stored_tensors(shard.whole if shard else module, prefix, each_expert), found, source.label)
     places = stored_tensors(_allocate(module, dtype, device), prefix, each_expert)
-    for file in files:
-        with _opened(file, source.label) as weights:
-            for name in places.keys() & weights.keys():
-                _read(places[name], weights, name, shard)
-    if tied:
-        _check_spare_head(places[f"{prefix}embed_tokens.weight"], files, source.label, shard)
+    for file in sorted({header.file for header in found.values()}):
+        with opened(file, source.label) as weights:
+            for name, key in ((name, header.key) for name, header in found.items() if header.file == file):
+                merged = adapter.merged(name, weights.get_tensor(key)) if adapter and adapter.changes(name) else None
+                if shard:
+                    shard.read(places[name], weights.get_slice(key) if merged is None else InMemory(merged), name)
+                else:
+                    places[name].copy_(weights.get_tensor(key) if merged is None else merged)
     return module
 
 
-def _read(place: Tensor, weights: Any, name: str, shard: Shard | None) -> Tensor:
-    return shard.read(place, weights.get_slice(name), name) if shard else place.copy_(weights.get_tensor(name))
+def _as_adapted(name: str, header: _Header, adapter: Adapter) -> _Header:
+    """An adapter that resized the vocabulary replaces tensors with ones of another shape."""
+    edit = adapter.edits.get(text_name(name))
+    return header._replace(shape=list(edit.replacement.shape)) if edit and edit.replacement is not None else header
 
 
 def random_weights(module: M, dtype: torch.dtype, device: torch.device, seed: int = 0, std: float = 0.02) -> M:
@@ -103,36 +120,20 @@ def _allocate(module: M, dtype: torch.dtype, device: torch.device) -> M:
     return module.to_empty(device=device)
 
 
-@contextmanager
-def _opened(file: Path, label: str) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="pt") as weights:
-            yield weights
-    except (OSError, SafetensorError) as error:
-        if _is_lfs_pointer(file):
-            raise CheckpointError(f"{label}: {file.name} only points to its content; run `git lfs pull`") from None
-        raise CheckpointError(f"{label}: {file.name} is damaged or cut short: {error}") from None
-
-
-def _is_lfs_pointer(file: Path) -> bool:
-    with suppress(OSError), file.open("rb") as content:
-        return content.read(len(_LFS_POINTER)) == _LFS_POINTER
-    return False
-
-
-def _read_headers(files: list[Path], label: str) -> Headers:
-    found: Headers = {}
+def _read_headers(files: list[Path], label: str) -> dict[str, _Header]:
+    found: dict[str, _Header] = {}
     for file in files:
-        with _opened(file, label) as weights:
-            for name in weights.keys():  # noqa: SIM118 (not a dict)
+        with opened(file, label) as weights:
+            for key in weights.keys():  # noqa: SIM118 (not a dict)
+                name, stored = usual_name(key), weights.get_slice(key)
                 if name in found:
-                    raise CheckpointError(f"{label} holds the tensor {name} in more than one file")
-                header = weights.get_slice(name)
-                found[name] = header.get_shape(), header.get_dtype()
+                    where = "in more than one file" if found[name].key == key else f"as {found[name].key} and as {key}"
+                    raise CheckpointError(f"{label} holds the tensor {name} {where}")
+                found[name] = _Header(file, key, stored.get_shape(), stored.get_dtype())
     return found
 
 
-def _check_headers(expected: dict[str, Tensor], found: Headers, label: str) -> None:
+def _check_headers(expected: dict[str, Tensor], found: dict[str, _Header], label: str) -> None:
     problems = [
         f"{what} {', '.join(names[:3])}" + (f" and {len(names) - 3} more" if len(names) > 3 else "")
         for what, names in (
@@ -144,7 +145,7 @@ def _check_headers(expected: dict[str, Tensor], found: Headers, label: str) -> N
     if problems:
         raise CheckpointError(f"{label} does not match its config.json: it {'; it '.join(problems)}")
     for name, tensor in expected.items():
-        shape, kind = found[name]
+        shape, kind = found[name].shape, found[name].dtype
         if shape != list(tensor.shape):
             raise CheckpointError(
                 f"{label}: {name} has the shape {shape}, and config.json implies {list(tensor.shape)}"
@@ -154,16 +155,11 @@ def _check_headers(expected: dict[str, Tensor], found: Headers, label: str) -> N
             raise CheckpointError(f"{label}: {name} is stored as {kind}; {why}")
 
 
-def _check_spare_head(embedding: Tensor, files: list[Path], label: str, shard: Shard | None) -> None:
+def _check_spare_head(embedding: _Header, head: _Header, dtype: torch.dtype, label: str) -> None:
     """Some tied checkpoints store the head all the same. If it differs, either choice could be the wrong one."""
-    for file in files:
-        with _opened(file, label) as weights:
-            if _HEAD not in weights.keys():  # noqa: SIM118
-                continue
-            rows = shard.whole.spec.vocab_size if shard and isinstance(shard.whole, Target) else len(embedding)
-            fits = weights.get_slice(_HEAD).get_shape() == [rows, embedding.shape[1]]
-            if not fits or not torch.equal(_read(torch.empty_like(embedding), weights, _HEAD, shard), embedding):
-                raise CheckpointError(
-                    f"{label}: tie_word_embeddings is true, but {_HEAD} differs from the embedding; "
-                    "set it to false in config.json to use that head"
-                )
+    with opened(embedding.file, label) as first, opened(head.file, label) as second:
+        if not torch.equal(first.get_tensor(embedding.key).to(dtype), second.get_tensor(head.key).to(dtype)):
+            raise CheckpointError(
+                f"{label}: tie_word_embeddings is true, but {HEAD} differs from the embedding; "
+                "set it to false in config.json to use that head"
+            )

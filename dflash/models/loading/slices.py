@@ -18,6 +18,19 @@ _STACKED_GATES = "experts.gate_up_proj"
 
 
 @dataclass(frozen=True)
+class InMemory:
+    """Offers a tensor as safetensors offers a slice of a file."""
+
+    tensor: Tensor
+
+    def get_shape(self) -> list[int]:
+        return list(self.tensor.shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.tensor[index]
+
+
+@dataclass(frozen=True)
 class Shard:
     whole: "Target | Drafter"  # on the `meta` device
     ranks: Group
