@@ -53,7 +53,7 @@ def test_the_names_of_the_larger_pairs(target, drafter):
         ({"_name_or_path": "/data/models/Qwen3.5-4B/"}, None),
         ({"base_model_name_or_path": BASE}, None),
         ({"_name_or_path": "out/checkpoint-9"}, f"---\nbase_model: {BASE}\n---\nText".encode()),
-        ({}, f"---\r\nbase_model:\r\n- me/other\r\n- {BASE}\r\n---\r\n".encode()),
+        ({}, f"--- \r\nbase_model:\r\n- me/other\r\n- {BASE}\r\n---\r\n".encode()),
         ({}, f"---\nbase_model: {BASE}\n---\n".encode("utf-8-sig")),
         ({}, f"---\nbase_model: {BASE}\n---\nCaf\u00e9".encode("cp1252")),
     ],

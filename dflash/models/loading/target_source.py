@@ -14,7 +14,7 @@ from dflash.errors import CheckpointError, OptionError
 from dflash.models.loading.source import ADAPTER_CONFIG, CONFIG, WEIGHTS, Source, logger
 
 _CARD, _GENERATION_CONFIG = "README.md", "generation_config.json"
-_FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
 _BASE_KEYS = ("base_model_name_or_path", "_name_or_path")
 
 
