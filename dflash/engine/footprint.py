@@ -14,7 +14,7 @@ from dflash.parallel.group import Group
 from dflash.runner.config import ResolvedConfig
 from dflash.runner.memory import DoesNotFitError, MemoryPlan, free_bytes, plan_memory
 
-_ALLOCATOR_BYTES = 48 * 2**20  # what torch's allocator holds beyond the weights themselves
+_LOADING_BYTES = 148 * 2**20  # beyond the weights themselves: the allocator's rounding, and the code of torch's kernels
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Footprint:
         """Returns what an engine would choose, with estimated peaks in place of measured ones."""
         free = self.device_bytes - self.target_bytes - self.drafter_bytes
         if self.config.device.type == "cuda":
-            free -= _ALLOCATOR_BYTES
+            free -= _LOADING_BYTES
         if free <= 0:
             raise DoesNotFitError("the weights alone are too large; use a smaller model, or tensor_parallel")
         return plan_memory(self.config, free)
