@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash.cli.command import Command, Given
-from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, Flag, Kind
+from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag, Kind
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
 from dflash.cli.ranks import together
 from dflash.errors import OptionError
@@ -20,8 +20,13 @@ if TYPE_CHECKING:
 
 _SHARE = Kind("X", "a share such as 0.02 or 2%", lambda text, _: float(text[:-1]) / 100 if "%" in text else float(text))
 
+PROMPT_FILE_FLAGS = (
+    Flag("prompt_format", TEXT, r'Make each prompt of these columns, as in "{context}\n\n{input}".'),
+    Flag("encoding", TEXT, "The prompt file's text encoding, such as cp1250. Default: detected."),
+)
 EVAL_FLAGS = (
     Flag("prompts", NAME_OR_PATH, "A file, or a data set such as gsm8k. Default: the built-in set."),
+    *PROMPT_FILE_FLAGS,
     Flag("limit", INTEGER, "Take only this many prompts, from the start."),
     Flag("all_turns", SWITCH, "Also ask a prompt's later turns, each after the model's own answer."),
     Flag("raw", SWITCH, "Continue each prompt as it is, with no chat template."),
@@ -44,7 +49,7 @@ GATE_FLAGS = (
 
 
 class EvalCommand(Command):
-    """Its `--config` may be a gate's. The keys that only the gate acts on are checked, and then left out.
+    """A command whose `--config` may be a gate's. The keys that only the gate acts on are checked, and then left out.
 
     If there were any, `gate` is set, so that the run is made as `check` makes it.
     """
@@ -70,7 +75,7 @@ def check_outputs(given: Given) -> None:
 
 @contextmanager
 def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
-    """The engine and the prompts. All that can be refused without the weights is refused before they load."""
+    """Yields the engine and the prompts. Whatever can be refused without the weights is refused before they load."""
     from dflash.prompts import load_prompts
 
     if given.get("speedup"):
@@ -82,7 +87,7 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
     if given.get("raw") and "thinking" in given:
         raise OptionError("--thinking is for the chat template, which --raw leaves out")
     together(lambda: check_outputs(given))
-    chosen = {"limit": given.get("limit"), "all_turns": given.get("all_turns", False)}
+    chosen = {key: given[key] for key in ("limit", "all_turns", "prompt_format", "encoding") if key in given}
     prompts = together(lambda: load_prompts(given.get("prompts"), **chosen))
 
     from dflash.engine.engine import Engine
@@ -98,7 +103,7 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
 
 
 def measure(given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], baseline: "Run | None" = None) -> "Run":
-    """Evaluates, and writes `--out` and `--report`."""
+    """Evaluates the prompts, and writes `--out` and `--report`."""
     from dflash.eval import evaluate, save_run
 
     switches = {key: given[key] for key in ("thinking", "raw", "speedup") if key in given}

@@ -1,13 +1,15 @@
 """The requests of a run, as tokens. All are checked before any runs."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dflash.errors import OptionError, PromptError
 from dflash.eval.fingerprint import digest
+from dflash.eval.prompt_tokens import encode_prompt, template_keywords, warn_of_ignored_tools
 from dflash.models.tokenizer import Tokenizer
-from dflash.prompts import PromptRecord
+from dflash.prompts.record import Message, PromptRecord
 from dflash.request import SamplingParams
 
 
@@ -17,7 +19,7 @@ class Turn:
 
     record: PromptRecord
     number: int
-    messages: tuple[dict[str, str], ...]
+    messages: tuple[Message, ...]
     token_ids: list[int]
 
     @property
@@ -26,9 +28,13 @@ class Turn:
 
     @property
     def text(self) -> str:
-        if self.number or len(self.messages) == 1:
+        """The prompt as reports show it. A follow-up is shown without the turns before it."""
+        if self.number or (len(self.messages) == 1 and not self.record.tools):
             return self.messages[-1]["content"]
-        return "\n\n".join(f"{message['role']}: {message['content']}" for message in self.messages)
+        parts = [_shown(message) for message in self.messages]
+        if self.record.tools:
+            parts.insert(0, f"tools: {json.dumps(self.record.tools, ensure_ascii=False)}")
+        return "\n\n".join(parts)
 
 
 class Workload:
@@ -48,7 +54,7 @@ class Workload:
         self.params = replace(params, seed=(params.seed or 0) if params.temperature else None)
         self.thinking, self.raw, self._tokenizer = thinking, raw, tokenizer
         self.hashes = _hashes(records)
-        """Of each request's content, by id, in the order of the records."""
+        """The hash of each request's content, by id, in the order of the records."""
         self.first_turns: list[Turn] = []
         self.longest = 0
         """The most tokens that a request can reach, with its answer."""
@@ -59,13 +65,14 @@ class Workload:
                 self._admit(record, max_seq_len)
             except PromptError as error:
                 raise PromptError(f"prompt {record.id!r}: {error}") from None
+        warn_of_ignored_tools(tokenizer, records)
         self._seeds = _seeds(self.params.seed, self.hashes) if params.temperature else {}
 
     def params_for(self, turn: Turn) -> SamplingParams:
         return replace(self.params, seed=self._seeds[turn.id]) if self._seeds else self.params
 
     def after(self, turn: Turn, answer: str) -> Turn | None:
-        """The record's next turn, if it has one."""
+        """Returns the record's next turn, if it has one."""
         if turn.number == len(turn.record.follow_ups):
             return None
         reply = (
@@ -74,14 +81,12 @@ class Workload:
         )
         return self._turn(turn.record, turn.number + 1, turn.messages + reply)
 
-    def _turn(self, record: PromptRecord, number: int, messages: tuple[dict[str, str], ...]) -> Turn:
+    def _turn(self, record: PromptRecord, number: int, messages: tuple[Message, ...]) -> Turn:
+        token_ids = encode_prompt(self._tokenizer, messages, record.tools, self.thinking, self.raw)
         if not self.raw:
-            template = {} if self.thinking is None else {"enable_thinking": self.thinking}
-            self.keeps_tokens_as_text |= self._tokenizer.keeps_as_text(messages, **template)
-            return Turn(record, number, messages, self._tokenizer.encode_chat(messages, **template))
-        if len(messages) != 1:
-            raise PromptError("it is a conversation, which needs the chat template that raw leaves out")
-        return Turn(record, number, messages, self._tokenizer.encode(messages[0]["content"]))
+            keywords = template_keywords(record.tools, self.thinking)
+            self.keeps_tokens_as_text |= self._tokenizer.keeps_as_text(messages, **keywords)
+        return Turn(record, number, messages, token_ids)
 
     def _admit(self, record: PromptRecord, max_seq_len: int) -> None:
         last = first = self._turn(record, 0, tuple(record.messages))
@@ -97,6 +102,12 @@ class Workload:
         self.longest = max(self.longest, length + self.params.max_tokens)
 
 
+def _shown(message: Message) -> str:
+    calls = [json.dumps(call, ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    text = "\n".join(filter(None, [message.get("content"), *calls]))
+    return f"{message['role']}: {text}"
+
+
 def _turn_id(record: PromptRecord, number: int) -> str:
     return f"{record.id}#{number + 1}" if number else record.id
 
@@ -108,12 +119,15 @@ def _hashes(records: Sequence[PromptRecord]) -> dict[str, str]:
             name = _turn_id(record, number)
             if name in hashes:
                 raise PromptError(f"two prompts have the id {name!r}")
-            hashes[name] = digest([record.messages, record.follow_ups[:number]])
+            content = [record.messages, record.follow_ups[:number]]
+            # Stored runs hold these hashes, so a prompt without tools adds nothing to its own.
+            # Tools go in as text: templates print their keys in order, and `digest` would sort them.
+            hashes[name] = digest([*content, json.dumps(record.tools)] if record.tools else content)
     return hashes
 
 
 def _seeds(seed: int | None, hashes: dict[str, str]) -> dict[str, int]:
-    """A seed follows the prompt's content, and not its place. Each copy of a repeated prompt gets its own."""
+    """Returns each request's seed, from its content and not its place. Each copy of a repeated prompt gets its own."""
     seeds, copies = {}, Counter[str]()
     for name, content in sorted(hashes.items()):
         seeds[name] = int(digest([seed, content, copies[content]]), 16)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dflash.errors import PromptError
-from dflash.prompts.rows import KNOWN_KEYS, PROMPT_KEYS, WANTED, plain_key
+from dflash.prompts.keys import FALLBACK_KEYS, KNOWN_KEYS, PROMPT_KEYS, WANTED, plain_key
+from dflash.prompts.parquet_rows import from_arrow
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class DataSet:
     category: str | None = None  # a column
 
     def with_parts(self, parts: list[str]) -> "DataSet":
-        """Takes the config, split and column that a name gives after its colons."""
+        """Returns a copy with the config, split and column that a name gives after its colons."""
         given: dict[str, Any] = dict(zip(("config", "split", "column"), parts, strict=False))
         return replace(self, **{key: value for key, value in given.items() if value})
 
@@ -36,25 +37,36 @@ NAMED = {
 }
 
 
-def dataset_rows(wanted: DataSet, label: str) -> Iterator[tuple[str, Any]]:
+def dataset_rows(wanted: DataSet, label: str, columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yields the rows. `columns` are those that `prompt_format` names, which then replaces a named set's wording."""
     data = _load(wanted, label)
-    columns = data.column_names
-    keys = {name: name for name in columns if plain_key(name) in KNOWN_KEYS}
-    if wanted.column in columns:
+    names = data.column_names
+    # Other columns may be images or audio, which are slow to decode.
+    keys = {
+        field.name: field.name
+        for field in data.data.schema
+        if plain_key(field.name) in (*KNOWN_KEYS, *columns) or _is_textual(field.type)
+    }
+    has_prompt = any(plain_key(name) in (*PROMPT_KEYS, *FALLBACK_KEYS, "body") for name in names)
+    if not columns and wanted.column in names:
         keys = {name: name for name in keys if plain_key(name) not in PROMPT_KEYS} | {wanted.column: "prompt"}
-    elif wanted.column or not any(plain_key(name) in PROMPT_KEYS for name in columns):
+    elif not columns and (wanted.column or not has_prompt):
         raise PromptError(
-            f"{label} has no column {wanted.column or WANTED}, only {', '.join(columns)}; "
-            f"choose one as in {wanted.path}:{wanted.config or ''}:{wanted.split or ''}:{columns[0]}"
+            f"{label} has no column {wanted.column or WANTED}, only {', '.join(names)}; "
+            f"choose one as in {wanted.path}:{wanted.config or ''}:{wanted.split or ''}:{names[0]}"
         )
-    if wanted.category in columns:
-        keys[wanted.category] = "category"
-    before, after = wanted.wording
-    for number, found in enumerate(data.select_columns(list(keys)), 1):  # other columns may be images to decode
-        row = {keys[name]: value for name, value in found.items()}
+    before, after = ("", "") if columns else wanted.wording
+    for number, found in enumerate(data.select_columns(list(keys) or names), 1):
+        row = from_arrow({keys.get(name, name): value for name, value in found.items()})
+        if wanted.category in row:
+            row["category"] = row[wanted.category]
         if isinstance(row.get("prompt"), str):
             row["prompt"] = before + row["prompt"] + after
         yield f"row {number}", row
+
+
+def _is_textual(arrow_type: Any) -> bool:
+    return "string" in str(arrow_type) and "binary" not in str(arrow_type)
 
 
 def _load(wanted: DataSet, label: str) -> Any:

@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from dflash.errors import PromptError
-from dflash.prompts.rows import KNOWN_KEYS, holds_prompt, is_message, plain_key
+from dflash.prompts.keys import FALLBACK_KEYS, KNOWN_KEYS, PROMPT_KEYS, has_key, plain_key
+from dflash.prompts.messages import is_message
+from dflash.prompts.rows import holds_prompt
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have byte-order marks inside
 
@@ -21,7 +23,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Scanner:
-    """Always rests on a character that is not a space, and knows its line."""
+    """Reads JSON values one by one. Between them it rests on a character that is not a space, and knows its line."""
 
     def __init__(self, text: str, label: str) -> None:
         self.text, self.label = text, label
@@ -55,7 +57,9 @@ class _Scanner:
         except json.JSONDecodeError as error:
             cause = f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
             found = self.text[error.pos : error.pos + 40].partition("\n")[0]
-            raise self.error(f"this is not valid JSON: {cause}" + f", at {found!r}" * bool(found)) from None
+            if found:
+                cause += f", at {found!r}"
+            raise self.error(f"this is not valid JSON: {cause}") from None
         except RecursionError:
             raise self.error("this is nested too deeply") from None
         except ValueError as error:
@@ -64,7 +68,7 @@ class _Scanner:
         return place, value
 
     def items(self) -> Iterator[tuple[str, Any]]:
-        """The entries of a list whose opening bracket has been taken."""
+        """Yields the entries of a list whose opening bracket has been taken."""
         number = 0
         while not self.take("]"):
             number += 1
@@ -74,9 +78,9 @@ class _Scanner:
                 raise self.error("expected a comma or ]" if self.next else "the file ends inside its list")
 
 
-def json_rows(text: str, label: str) -> Iterator[tuple[str, Any]]:
+def json_rows(text: str, label: str, columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     scanner = _Scanner(text, label)
-    if scanner.take("[") and (scanner.next == "]" or not is_message(scanner.row()[1])):
+    if scanner.take("[") and (scanner.next == "]" or not _starts_conversation(scanner.row()[1], columns)):
         scanner = _Scanner(text, label)
         scanner.take("[")
         entries = list(scanner.items())
@@ -89,27 +93,69 @@ def json_rows(text: str, label: str) -> Iterator[tuple[str, Any]]:
         place, value = scanner.row()
         scanner.take(",")
         if first and not scanner.next and isinstance(value, dict):
-            yield from _sole_object(place, value, label)
+            yield from _sole_object(place, value, label, columns)
         else:
             yield place, value
         first = False
 
 
-def _sole_object(place: str, value: dict[str, Any], label: str) -> Iterator[tuple[str, Any]]:
-    """A file that is one object is one prompt, or wraps the list of them: `{"data": [...]}`."""
+def _starts_conversation(entry: Any, columns: tuple[str, ...]) -> bool:
+    """Says whether a list that starts with `entry` is one conversation. A row, too, may have a column `role`."""
+    if not is_message(entry) or has_key(entry, columns):
+        return False
+    return has_key(entry, ("content", "value", "text")) or not has_key(entry, FALLBACK_KEYS)
+
+
+def _sole_object(place: str, value: dict[str, Any], label: str, columns: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Yields the rows of a file that is one object: a pandas table, a wrapper such as `{"data": [...]}`, or a row."""
+
+    def is_row(entry: Any) -> bool:
+        return has_key(entry, columns) if columns else holds_prompt(entry)
+
+    if (table := _pandas_rows(value, f"{label}, {place}", is_row)) is not None:
+        yield from ((f"row {number}", row) for number, row in enumerate(table, 1))
+        return
     lists = {key: entries for key, entries in value.items() if isinstance(entries, list) and entries}
     for key, entries in lists.items():
         if plain_key(key) in ("prompt", "question") and len(entries) > 1 and isinstance(entries[0], str):
-            raise PromptError(f'{label}, {place}: {key} holds a list; name it "prompts", or "turns" if it is one talk')
-    wrapped = [
-        key
-        for key, entries in lists.items()
-        if plain_key(key) in ("prompts", "questions", "data") or holds_prompt(entries[0])
-    ]
-    if (holds_prompt(value) and not any(holds_prompt(lists[key][0]) for key in wrapped)) or not wrapped:
+            raise PromptError(
+                f'{label}, {place}: {key} holds a list; name it "prompts", or "turns" if it is one conversation'
+            )
+    # The surest sign decides: rows with a prompt key, then this object's own, then a telling name, then any rows.
+    sure_keys = columns or PROMPT_KEYS
+    of_prompts = [key for key, entries in lists.items() if has_key(entries[0], sure_keys)]
+    wrapped = [key for key in lists if key in of_prompts or plain_key(key) in ("prompts", "questions", "data")]
+    if has_key(value, sure_keys) and not of_prompts:
+        wrapped = []
+    elif not wrapped and not is_row(value):
+        wrapped = [key for key, entries in lists.items() if is_row(entries[0])]
+    if not wrapped:
         yield place, value
     elif len(wrapped) > 1:
         raise PromptError(f"{label}, {place}: {' and '.join(map(repr, wrapped))} each hold prompts; keep one list")
     else:
         for number, entry in enumerate(lists[wrapped[0]], 1):
             yield f"item {number} of {wrapped[0]!r}", entry
+
+
+def _pandas_rows(value: dict[str, Any], where: str, is_row: Callable[[Any], bool]) -> list[dict[str, Any]] | None:
+    """Returns the rows of what `DataFrame.to_json` writes with the orient split, index or columns, and else None."""
+    names, data = value.get("columns", value.get("headers")), value.get("data")
+    if isinstance(names, list) and isinstance(data, list) and all(isinstance(cells, list) for cells in data):
+        keys = [str(name) for name in names]
+        for key in keys:
+            if keys.count(key) > 1:
+                raise PromptError(f"{where}: two columns are named {key}")
+        for number, cells in enumerate(data, 1):
+            if len(cells) != len(keys):
+                raise PromptError(f"{where}: row {number} of data has {len(cells)} cells, for {len(keys)} columns")
+        return [dict(zip(keys, cells, strict=True)) for cells in data]
+
+    parts = list(value.values())
+    if not parts or not all(isinstance(part, dict) and not is_message(part) for part in parts):
+        return None
+    if all(map(is_row, parts)):
+        return parts if len(parts) > 1 or not is_row(value) else None
+    if is_row(value) and all(part.keys() == parts[0].keys() for part in parts):
+        return [{name: column[index] for name, column in value.items()} for index in parts[0]]
+    return None

@@ -1,5 +1,6 @@
 """Finds what a source names, and makes records of its rows."""
 
+import logging
 import os
 import re
 from dataclasses import replace
@@ -9,32 +10,65 @@ from dflash import checks
 from dflash.errors import OptionError, PromptError
 from dflash.prompts.dataset_rows import NAMED, DataSet, dataset_rows
 from dflash.prompts.file_rows import SUFFIXES, file_rows
+from dflash.prompts.keys import Rows
+from dflash.prompts.prompt_format import PromptFormat
 from dflash.prompts.record import PromptRecord
-from dflash.prompts.rows import Rows, is_empty, to_record
+from dflash.prompts.rows import RowReader, is_empty
+from dflash.prompts.text import check_encoding
 
 MAX_PROMPTS = 2_000_000
 BUILTIN = "builtin"
 
+_BUILTIN_FILE = Path(__file__).with_name("builtin.jsonl")
+
+logger = logging.getLogger("dflash")
+
 
 def load_prompts(
-    source: str | os.PathLike[str] | None = None, *, limit: int | None = None, all_turns: bool = False
+    source: str | os.PathLike[str] | None = None,
+    *,
+    limit: int | None = None,
+    all_turns: bool = False,
+    prompt_format: str | None = None,
+    encoding: str | None = None,
 ) -> list[PromptRecord]:
-    """The first `limit` prompts of a file, a data set (`NAME[:CONFIG[:SPLIT[:COLUMN]]]`) or the built-in set.
+    """Returns the first `limit` prompts of a file, a data set (`NAME[:CONFIG[:SPLIT[:COLUMN]]]`) or the built-in set.
 
-    With `all_turns`, a record's later user turns are its `follow_ups`. The list is never empty.
+    With `all_turns`, a record's later user turns are its `follow_ups`. `prompt_format`, such as
+    `"{context}\\n\\n{input}"`, makes the user message of a row's columns. `encoding` is that of a text file, and is
+    detected by default. The list is never empty. Text that reaches no prompt is named in a warning, on the logger
+    `dflash`.
     """
     limit = checks.optional_integer("limit", limit, 1)
-    checks.flag("all_turns", all_turns)
+    template = None if prompt_format is None else PromptFormat(prompt_format)
+    columns = template.columns if template else ()
+    reader = RowReader(checks.flag("all_turns", all_turns), template)
     found = _locate(source)
+    if encoding is not None:
+        check_encoding(encoding)
+        if found == _BUILTIN_FILE or isinstance(found, DataSet):
+            raise OptionError("encoding is for a text file given as prompts, not for a data set or the built-in set")
+
     if isinstance(found, Path):
-        return _records(file_rows(found), str(found), limit, all_turns, own_file=True)
-    label = f"the data set {source}"
-    return _records(dataset_rows(found, label), label, limit, all_turns, own_file=False)
+        label, is_named_set = str(found), False
+        records = _records(file_rows(found, encoding, columns), reader, label, limit, own_file=True)
+    else:
+        label = f"the data set {source}"
+        is_named_set = any((found.path, found.column) == (named.path, named.column) for named in NAMED.values())
+        if template and found.column and not is_named_set:
+            raise OptionError(f"{label} names a column, and so does prompt_format; leave out one of them")
+        records = _records(dataset_rows(found, label, columns), reader, label, limit, own_file=False)
+    if reader.unused and not is_named_set:  # a named set has its benchmark's wording
+        logger.warning(
+            f"warning: {label}: the text in {', '.join(map(repr, reader.unused))} is not used. "
+            "To make it part of the prompt, name it in prompt_format (--prompt-format)"
+        )
+    return records
 
 
 def _locate(source: str | os.PathLike[str] | None) -> Path | DataSet:
     if source is None or source == BUILTIN:
-        return Path(__file__).with_name("builtin.jsonl")
+        return _BUILTIN_FILE
     if not isinstance(source, str | os.PathLike) or not str(source).strip() or "\0" in str(source):
         raise OptionError(f"prompts must be a file or the name of a data set, not {source!r:.80}")
     path = os.path.expanduser(source)
@@ -58,14 +92,16 @@ def _spelling(name: str) -> str:
     return re.sub(r"[-_]", "", name.lower())
 
 
-def _records(rows: Rows, label: str, limit: int | None, all_turns: bool, *, own_file: bool) -> list[PromptRecord]:
+def _records(rows: Rows, reader: RowReader, label: str, limit: int | None, *, own_file: bool) -> list[PromptRecord]:
     records: list[PromptRecord] = []
     places: dict[str, str] = {}  # of each id
     for place, row in rows:
         if is_empty(row):
             continue
         try:
-            record = to_record(row, len(records) + 1, all_turns)
+            record = reader.read(row, len(records) + 1)
+        except RecursionError:
+            raise PromptError(f"{label}, {place}: this is nested too deeply") from None
         except PromptError as error:
             raise PromptError(f"{label}, {place}: {error}") from None
         while record.id in places:

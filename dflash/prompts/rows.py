@@ -1,84 +1,179 @@
-"""What a row of a file or of a data set means: its conversation, id and category."""
+"""What a row of a file or of a data set means: its conversation, tools, id and category."""
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any
 
 from dflash.errors import PromptError
-from dflash.prompts.record import PromptRecord
+from dflash.prompts.keys import (
+    CATEGORY_KEYS,
+    COMPANION_KEYS,
+    FALLBACK_KEYS,
+    FORMAT_HINT,
+    ID_KEYS,
+    PROMPT_KEYS,
+    SYSTEM_KEYS,
+    TOOL_KEYS,
+    WANTED,
+    checked_text,
+    filled_fields,
+    has_key,
+    is_blank,
+    plain_key,
+)
+from dflash.prompts.messages import Conversation, content_text, is_text_parts, read_conversation, split_turns
+from dflash.prompts.prompt_format import PromptFormat
+from dflash.prompts.record import Message, PromptRecord, Tool
+from dflash.prompts.tools import read_tools
 
-MAX_CHARACTERS = 2**22  # of one message
-
-Message = dict[str, str]
-Rows = Iterable[tuple[str, Any]]  # each row with its place, such as "line 7"
-
-CONVERSATION_KEYS = ("messages", "conversations", "conversation", "turns")
-PROMPT_KEYS = (*CONVERSATION_KEYS, "prompt", "question")
-ID_KEYS = ("id", "question_id", "task_id", "prompt_id", "unique_id")
-CATEGORY_KEYS = ("category", "tag")
-KNOWN_KEYS = frozenset((*PROMPT_KEYS, *ID_KEYS, *CATEGORY_KEYS, "system"))
-WANTED = "prompt, question, turns, messages or conversations"
-
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "model"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    "tool": "tool",
-}
-
-
-@lru_cache(maxsize=1024)
-def plain_key(key: str) -> str:
-    """`Question ID` and `questionId` are both `question_id`."""
-    return re.sub(r"[\s_-]+|(?<=[a-z])(?=I[dD]$)", "_", key.strip()).lower()
+_ANY_PROMPT_KEY = (*PROMPT_KEYS, *FALLBACK_KEYS)
+_REQUEST_KEYS = ("body", "params", "request", "input")  # batch and preference files nest the request under one
+# Leaving these out loses nothing: the model writes its own answers, and the rest only label or route a request.
+_NEVER_PROMPT = frozenset(
+    (
+        *("answer", "answers", "output", "response", "completion", "solution", "canonical_solution", "reference"),
+        *("preferred_output", "non_preferred_output", "method", "url", "model", "_id", "custom_id"),
+        *ID_KEYS,
+        *CATEGORY_KEYS,
+    )
+)
 
 
 def holds_prompt(row: Any) -> bool:
-    return isinstance(row, Mapping) and any(plain_key(key) in PROMPT_KEYS for key in row)
-
-
-def is_message(value: Any) -> bool:
-    speaks = isinstance(value, Mapping) and any(plain_key(key) in ("role", "from") for key in value)
-    return speaks and not holds_prompt(value)
-
-
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or value == []
+    return has_key(row, _ANY_PROMPT_KEY) or (isinstance(row, Mapping) and _request_key(row) is not None)
 
 
 def is_empty(row: Any) -> bool:
     return all(map(is_blank, row.values())) if isinstance(row, Mapping) else is_blank(row)
 
 
-def to_record(row: Any, number: int, all_turns: bool) -> PromptRecord:
-    """The errors say what is wrong; the caller adds where."""
-    if isinstance(row, str | list):
-        row = {"prompt": row}
-    if not isinstance(row, Mapping):
-        raise PromptError(f"expected text or an object with a prompt, not {row!r:.60}")
-    if not holds_prompt(row):
-        raise PromptError(f"there is no {WANTED}, only {', '.join(map(repr, row)):.200}")
-    fields = _fields(row, KNOWN_KEYS)
-    messages, follow_ups = _agreed_turns(fields, all_turns)
-    return PromptRecord(
-        id=_label(fields, ID_KEYS) or str(number),
-        messages=tuple(messages),
-        follow_ups=tuple(follow_ups) if all_turns else (),
-        category=_label(fields, CATEGORY_KEYS),
-    )
+class RowReader:
+    """Makes a record of each row of one source, and notes the columns whose text reached no prompt."""
+
+    def __init__(self, all_turns: bool, prompt_format: PromptFormat | None) -> None:
+        self._all_turns, self._format = all_turns, prompt_format
+        self.unused: list[str] = []
+
+    def read(self, row: Any, number: int) -> PromptRecord:
+        """Returns the row's record. An error says what is wrong, and the caller adds where."""
+        if isinstance(row, str | list):
+            row = {"prompt": row}
+        if not isinstance(row, Mapping):
+            raise PromptError(f"expected text or an object with a prompt, not {row!r:.60}")
+        # Beside a prompt key, `_id` is no id: stored runs know those prompts by their numbers.
+        id_keys = ID_KEYS if has_key(row, PROMPT_KEYS) else (*ID_KEYS, "custom_id", "_id")
+        if not (self._format and has_key(row, self._format.columns)):
+            row = _with_request_unpacked(row)
+        fields = filled_fields(row, COMPANION_KEYS.union(id_keys))
+
+        used: set[str] = set()
+        follow_ups: list[str] = []
+        if self._format:
+            messages = [{"role": "user", "content": checked_text("the prompt", self._format.fill(row))}]
+            used.update(self._format.columns)
+        else:
+            messages, follow_ups = _conversation(row, fields, used)
+            _add_context(messages, fields, used)
+        _add_system(messages, fields, used)
+        tools = _tools(fields, used)
+        if self._all_turns:
+            messages, follow_ups = split_turns(messages, follow_ups)
+        self._note_unused(row, used)
+        return PromptRecord(
+            id=_label(fields, id_keys) or str(number),
+            messages=tuple(messages),
+            follow_ups=tuple(follow_ups) if self._all_turns else (),
+            category=_label(fields, CATEGORY_KEYS),
+            tools=tools,
+        )
+
+    def _note_unused(self, row: Mapping[str, Any], used: set[str]) -> None:
+        for key, value in row.items():
+            plain = plain_key(key)
+            if plain in used or plain in _NEVER_PROMPT or len(self.unused) == 20 or key in self.unused:
+                continue
+            if _holds_words(value):
+                self.unused.append(key)
 
 
-def _fields(row: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for key, value in row.items():
-        plain = plain_key(key)
-        if plain in wanted and not is_blank(value) and fields.setdefault(plain, value) != value:
-            raise PromptError(f"{plain} is given twice, with different values")
-    return fields
+def _request_key(row: Mapping[str, Any]) -> str | None:
+    return next((key for key in row if plain_key(key) in _REQUEST_KEYS and has_key(row[key], _ANY_PROMPT_KEY)), None)
+
+
+def _with_request_unpacked(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    key = None if has_key(row, PROMPT_KEYS) else _request_key(row)
+    if key is None:
+        return row
+    # In OpenAI's Responses API, `instructions` is the system message.
+    request = {"system" if name == "instructions" else name: value for name, value in row[key].items()}
+    return {name: value for name, value in row.items() if name != key} | request
+
+
+def _conversation(row: Mapping[str, Any], fields: dict[str, Any], used: set[str]) -> Conversation:
+    if has_key(row, PROMPT_KEYS):
+        used.update(PROMPT_KEYS)
+        return _agreed_conversation(filled_fields(row, PROMPT_KEYS))
+    key = next((key for key in FALLBACK_KEYS if has_key(row, (key,))), None)
+    if key is None:
+        raise PromptError(f"there is no {WANTED}, only {', '.join(map(repr, row)):.200}; {FORMAT_HINT}")
+    given = filled_fields(row, (key, "input"))
+    used.add(key)
+    if key == "instruction" and "input" in given:  # Alpaca
+        used.add("input")
+        parts = [checked_text(name, given[name]) for name in (key, "input") if name in given]
+        return read_conversation(key, "\n\n".join(parts))
+    if key in given:
+        return read_conversation(key, given[key])
+    if key == "input" and isinstance(fields.get("context"), str):  # LongBench's summaries and code ask no question
+        return read_conversation("context", fields["context"])
+    raise PromptError("the prompt is empty")
+
+
+def _agreed_conversation(fields: dict[str, Any]) -> Conversation:
+    """Returns the conversation of the first prompt key. Another key may repeat its question, but not ask a new one."""
+    given = {key: read_conversation(key, fields[key]) for key in PROMPT_KEYS if key in fields}
+    if not given:
+        raise PromptError("the prompt is empty")
+    (key, (messages, follow_ups)), *others = given.items()
+    for other, (theirs, _) in others:
+        if theirs[-1]["content"].strip() not in (message["content"].strip() for message in messages):
+            raise PromptError(f"{key} and {other} hold different prompts; keep one of them, or {FORMAT_HINT}")
+    return messages, follow_ups
+
+
+def _add_context(messages: list[Message], fields: dict[str, Any], used: set[str]) -> None:
+    """Puts the context before the first user message, unless the conversation already quotes it."""
+    context: Any = fields.get("context")
+    passages = context if isinstance(context, list) else [context]
+    if not all(isinstance(passage, str) for passage in passages):
+        return
+    used.add("context")
+    if all(any(passage.strip() in message["content"] for message in messages) for passage in passages):
+        return
+    first = next(message for message in messages if message["role"] == "user")
+    first["content"] = checked_text("the prompt with its context", "\n\n".join([*passages, first["content"]]))
+
+
+def _add_system(messages: list[Message], fields: dict[str, Any], used: set[str]) -> None:
+    """Adds the row's system message. If the conversation has a different one of its own, that one stays."""
+    for key in SYSTEM_KEYS:
+        value = fields.get(key)
+        if key in used or not (isinstance(value, str) or is_text_parts(value)):
+            continue
+        system = content_text(key, value)
+        if messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})
+        if messages[0]["content"].strip() == system.strip():
+            used.add(key)
+
+
+def _tools(fields: dict[str, Any], used: set[str]) -> tuple[Tool, ...]:
+    for key in TOOL_KEYS:
+        if key in fields and key not in used and (tools := read_tools(fields[key])):
+            used.add(key)
+            return tools
+    return ()
 
 
 def _label(fields: dict[str, Any], keys: tuple[str, ...]) -> str | None:
@@ -86,76 +181,19 @@ def _label(fields: dict[str, Any], keys: tuple[str, ...]) -> str | None:
     if key is None:
         return None
     value = fields[key]
+    if isinstance(value, Mapping):
+        value = value.get("$oid", value)  # as MongoDB exports an id
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         value = ", ".join(value)
     if type(value) in (int, float):
-        if value != value:  # pandas writes an empty cell as NaN
-            return None
         value = str(value).removesuffix(".0")
-    return unicodedata.normalize("NFC", _text(key, value).strip())
+    return unicodedata.normalize("NFC", checked_text(key, value).strip())
 
 
-def _agreed_turns(fields: dict[str, Any], all_turns: bool) -> tuple[list[Message], list[str]]:
-    """Many data sets repeat a conversation's question beside it. Two keys that ask different things are ambiguous."""
-    given = {key: _conversation(key, fields[key]) for key in PROMPT_KEYS if key in fields}
-    if not given:
-        raise PromptError("the prompt is empty")
-    (key, (messages, follow_ups)), *others = given.items()
-    for other, (theirs, _) in others:
-        if theirs[-1]["content"].strip() not in (message["content"].strip() for message in messages):
-            raise PromptError(f"{key} and {other} hold different prompts; keep one of them")
-    if key in CONVERSATION_KEYS and "system" in fields and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": _text("system", fields["system"])})
-    if all_turns:
-        roles = [message["role"] for message in messages]
-        later = roles.index("user") + 1
-        if set(roles[later:]) == {"user", "assistant"}:
-            return messages[:later], [message["content"] for message in messages[later:] if message["role"] == "user"]
-    return messages, follow_ups
-
-
-def _conversation(key: str, value: Any) -> tuple[list[Message], list[str]]:
-    """The messages up to the user's last, and the user turns that follow them unanswered."""
-    entries = value if isinstance(value, list) else [value]
-    if not any(isinstance(entry, Mapping) for entry in entries):
-        first, *later = (_text(key, entry) for entry in entries)
-        if is_blank(first):
-            raise PromptError(f"the first turn of {key} is empty")
-        return [{"role": "user", "content": first}], [turn for turn in later if not is_blank(turn)]
-    labelled = [(f"message {number} of {key}", entry) for number, entry in enumerate(entries, 1)]
-    roles = [_role(*entry) for entry in labelled]
-    if "user" not in roles:
-        raise PromptError(f"{key} has no message from the user")
-    end = len(roles) - roles[::-1].index("user")
-    messages = [{"role": role, "content": _content(*entry)} for role, entry in zip(roles[:end], labelled, strict=False)]
-    if is_blank(messages[-1]["content"]):
-        raise PromptError(f"message {end} of {key}, the one to answer, is empty")
-    return messages, []
-
-
-def _role(what: str, entry: Any) -> str:
-    if not is_message(entry):
-        raise PromptError(f"{what} must have role and content (or from and value), not {entry!r:.60}")
-    role = next(iter(_fields(entry, ("role", "from")).values()), None)
-    if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-        raise PromptError(f"{what} has the role {role!r:.40}; the known ones are system, user, assistant and tool")
-    return _ROLES[role.strip().lower()]
-
-
-def _content(what: str, entry: Mapping[str, Any]) -> str:
-    content = next((value for key, value in entry.items() if plain_key(key) in ("content", "value", "text")), None)
-    if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
-        content = "".join(_text(what, part["text"]) for part in content)
-    return _text(f"the content of {what}", content)
-
-
-def _text(what: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise PromptError(f"{what} must be text, not {value!r:.60}")
-    if len(value) > MAX_CHARACTERS:
-        raise PromptError(f"{what} has {len(value):,} characters; the limit is {MAX_CHARACTERS:,}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise PromptError(f"{what} holds half a surrogate pair at character {error.start + 1}") from None
-    return value
+def _holds_words(value: Any) -> bool:
+    """Says whether there is a letter anywhere in the value. In a CSV file, numbers and dates are text too."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(_holds_words, value))
+    return isinstance(value, str) and re.search(r"[^\W\d_]", value) is not None

@@ -4,6 +4,7 @@ They lie in a folder named by a hash of all that they depend on, so runs can sha
 processes can write at once: each locks the piece that it works on, and a piece appears whole or not at all.
 """
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ class Job(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Asking:
+class AnswerSettings:
     """The settings that shape an answer."""
 
     raw: bool
@@ -41,24 +42,31 @@ class Asking:
 
 
 class Answers:
-    """The prompts in an order that is shuffled by their content, once for each round of answers."""
+    """The answers to one set of prompts. Each round answers every prompt once, in an order shuffled by content."""
 
     def __init__(
-        self, root: Path, records: Sequence[PromptRecord], target_hash: str, tokenizer: Tokenizer, asking: Asking
+        self,
+        root: Path,
+        records: Sequence[PromptRecord],
+        target_hash: str,
+        tokenizer: Tokenizer,
+        settings: AnswerSettings,
     ) -> None:
-        self.root, self.records, self.target_hash, self.asking = root, records, target_hash, asking
+        self.root, self.records, self.target_hash, self.settings = root, records, target_hash, settings
         copies: Counter[str] = Counter()
         entries = []
         for record in records:
-            prompt = digest(record.messages)
+            # Stored answers are found by these hashes, so a prompt without tools adds nothing to its own.
+            prompt = digest([record.messages, json.dumps(record.tools)] if record.tools else record.messages)
             entries.append((digest([prompt, copies[prompt], record.follow_ups]), prompt, copies[prompt], record))
             copies[prompt] += 1
         self._order = sorted(entries, key=lambda entry: entry[0])
         self.prompts_hash = digest([entry[0] for entry in self._order])
         backend = tokenizer.backend
-        words = sorted(backend.get_vocab().items()), sorted(tokenizer.eos_ids), backend.chat_template
-        self.tokenizer_hash = digest(words)
-        self.folder = root / digest([FORMAT_VERSION, target_hash, self.tokenizer_hash, self.prompts_hash, vars(asking)])
+        identity = sorted(backend.get_vocab().items()), sorted(tokenizer.eos_ids), backend.chat_template
+        self.tokenizer_hash = digest(identity)
+        inputs = [FORMAT_VERSION, target_hash, self.tokenizer_hash, self.prompts_hash, vars(settings)]
+        self.folder = root / digest(inputs)
 
     def pieces(self, rounds: int) -> list[str]:
         return [f"{round}-{start}" for round in range(rounds) for start in range(0, len(self._order), PIECE)]

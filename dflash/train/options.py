@@ -92,6 +92,8 @@ class TrainOptions:
 
     revision: str | None = None
     adapter: str | None = None
+    prompt_format: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         engine = EngineOptions(
@@ -118,7 +120,7 @@ class TrainOptions:
 
     @property
     def work(self) -> Path:
-        """Holds the checkpoint and, by default, the answers."""
+        """The folder that holds the checkpoint and, by default, the answers."""
         return self.out / "training"
 
 

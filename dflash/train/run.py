@@ -14,8 +14,9 @@ import torch
 
 from dflash import checks
 from dflash.config import EngineOptions
-from dflash.errors import CheckpointError, OptionError
+from dflash.errors import CheckpointError, OptionError, PromptError
 from dflash.eval.fingerprint import checkpoint_hash
+from dflash.eval.prompt_tokens import encode_prompt, warn_of_ignored_tools
 from dflash.files import check_writable
 from dflash.models.drafters.export import FILES, save_drafter
 from dflash.models.drafters.spec import ARCHITECTURE
@@ -25,7 +26,7 @@ from dflash.models.tokenizer import Tokenizer
 from dflash.parallel.watchdog import detect_lost_rank
 from dflash.prompts import load_prompts
 from dflash.train import recipe
-from dflash.train.answers import Answers, Asking
+from dflash.train.answers import Answers, AnswerSettings
 from dflash.train.batches import Batches
 from dflash.train.budget import Budget, TrainProgress
 from dflash.train.card import model_card
@@ -36,7 +37,7 @@ from dflash.train.learner import Learner, Speedups
 from dflash.train.loop import Loop
 from dflash.train.options import TrainOptions
 from dflash.train.team import Team
-from dflash.train.writer import try_lock, turn_tokens, write_answers
+from dflash.train.writer import try_lock, write_answers
 
 _CHECKPOINT = "checkpoint.safetensors"
 _BINDING = (  # a resumed run must repeat these options
@@ -53,7 +54,7 @@ class TrainResult:
     steps: int = 0
     seconds: float = 0.0
     acceptance_length: float | None = None
-    """On the held-out prompts, if there are any."""
+    """The acceptance length on the held-out prompts, if there are any."""
 
 
 def _to_stderr(line: str) -> None:
@@ -85,12 +86,18 @@ def train(
 
 
 class _Run:
-    """Making one checks all that can be checked without weights, and writes nothing."""
+    """One training run. Its constructor checks all that can be checked without weights, and writes nothing."""
 
     def __init__(self, given: TrainOptions, team: Team, dtype: torch.dtype, log: Callable[[str], None]) -> None:
         self.team, self.dtype, self.log = team, dtype, log
         self.path = given.work / _CHECKPOINT
-        records = load_prompts(given.prompts, limit=given.limit, all_turns=not given.raw)
+        records = load_prompts(
+            given.prompts,
+            limit=given.limit,
+            all_turns=not given.raw,
+            prompt_format=given.prompt_format,
+            encoding=given.encoding,
+        )
         self.pair_spec = PairSpec.read(given.model, None, given.revision, adapter=given.adapter)
         source, target = self.pair_spec.target_source, self.pair_spec.target
         assert source is not None
@@ -99,10 +106,16 @@ class _Run:
             raise CheckpointError(f"{source.label} has no tokenizer, and training starts from text")
         self.config, self.draft = recipe.draft_shape(given, target, tokenizer)
         self.options = options = recipe.with_defaults(given, target, self.draft.block_size, team.device)
-        asking = Asking(options.raw, options.thinking, options.max_tokens)
-        turn_tokens(tokenizer, asking, list(records[0].messages))
+        settings = AnswerSettings(options.raw, options.thinking, options.max_tokens)
+        first = records[0]
+        try:
+            encode_prompt(tokenizer, first.messages, first.tools, options.thinking, options.raw)
+        except PromptError as error:
+            raise PromptError(f"prompt {first.id!r:.60}: {error}") from None
+        if team.rank == 0 and not options.raw:
+            warn_of_ignored_tools(tokenizer, records)
         root = options.answers or options.work / "answers"
-        self.answers = Answers(root, records, checkpoint_hash(source), tokenizer, asking)
+        self.answers = Answers(root, records, checkpoint_hash(source), tokenizer, settings)
 
     def finish(self, stack: ExitStack) -> TrainResult:
         options, team = self.options, self.team
@@ -114,12 +127,13 @@ class _Run:
             record.check_settings(settings)
         pieces, data = self._data(pair, record)
         figures = data.figures()
-        self.log(
+        summary = (
             f"data: {figures['answer_tokens']:,} answer tokens in {figures['sequences']:,} sequences, "
             f"{figures['held_out']} prompts held out"
-            + f"; {data.left_out:,} sequences have nothing to learn within batch_tokens"
-            * bool(data.left_out)
         )
+        if data.left_out:
+            summary += f"; {data.left_out:,} sequences have nothing to learn within batch_tokens"
+        self.log(summary)
         if options.answers_only:
             return TrainResult(None, self.answers.folder)
         if record and record.checksum != figures["checksum"]:
@@ -216,9 +230,8 @@ class _Run:
         pieces = self.team.first(lambda: [piece for piece in wanted if answers.path(piece).exists()])
         self.log(f"answers: {len(pieces):,} of {len(wanted):,} pieces are ready, {time.monotonic() - start:.0f} s")
         examples = [example for piece in pieces for example in answers.load(piece, pair.target.spec.vocab_size)]
-        if skipped := len(
-            {job.prompt for piece in pieces for job in answers.jobs(piece)} - {e.prompt for e in examples}
-        ):
+        asked = {job.prompt for piece in pieces for job in answers.jobs(piece)}
+        if skipped := len(asked - {example.prompt for example in examples}):
             self.log(f"answers: {skipped:,} prompts are too long to answer, and are left out")
         by_default = 128 if pair.device.type == "cuda" else 8
         return pieces, Dataset.of(examples, options.batch_tokens, options.held_out, by_default)

@@ -1,4 +1,4 @@
-"""Has the engine write the answers that are not on disk yet."""
+"""Generates the target's answers that are not on disk yet, in one process or several."""
 
 import json
 import os
@@ -20,13 +20,14 @@ from dflash.engine.engine import Engine
 from dflash.engine.outputs import require_no_error
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError, PromptError
+from dflash.eval.prompt_tokens import encode_prompt
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Tokenizer
 from dflash.prompts import PromptRecord
 from dflash.request import Completion, SamplingParams
 from dflash.runner.memory import GPU_CACHE_SHARE, free_bytes, reserve_bytes
 from dflash.runner.peaks import estimate_peaks
-from dflash.train.answers import Answers, Asking, Job
+from dflash.train.answers import Answers, AnswerSettings, Job
 from dflash.train.batches import Example
 
 LONGEST = 8192  # tokens in a conversation
@@ -37,22 +38,14 @@ _CUDA_CONTEXT_BYTES = 2**30  # of each further process
 Dialogue = Generator[tuple[list[int], SamplingParams], Completion, list[Example]]
 
 
-def turn_tokens(tokenizer: Tokenizer, asking: Asking, messages: list[dict[str, str]]) -> list[int]:
-    if asking.raw:
-        if len(messages) > 1:
-            raise PromptError("a conversation needs the chat template, which raw leaves out")
-        return tokenizer.encode(messages[0]["content"])
-    return tokenizer.encode_chat(messages, **{} if asking.thinking is None else {"enable_thinking": asking.thinking})
-
-
-def _dialogue(job: Job, tokenizer: Tokenizer, asking: Asking, longest: int) -> Dialogue:
+def _dialogue(job: Job, tokenizer: Tokenizer, settings: AnswerSettings, longest: int) -> Dialogue:
     """Yields the requests of one job. Its turns make one example, unless the template rewrites earlier ones."""
     messages, sampled = list(job.record.messages), job.seed is not None
     examples: list[Example] = []
     before: list[int] = []
     for turn, follow_up in enumerate((*job.record.follow_ups, None)):
-        prompt = turn_tokens(tokenizer, asking, messages)
-        room = min(asking.max_tokens, longest - len(prompt))
+        prompt = encode_prompt(tokenizer, messages, job.record.tools, settings.thinking, settings.raw)
+        room = min(settings.max_tokens, longest - len(prompt))
         if room < 2:
             break
         answer: list[int] = []
@@ -76,7 +69,7 @@ def _dialogue(job: Job, tokenizer: Tokenizer, asking: Asking, longest: int) -> D
 
 
 @dataclass
-class _Open:
+class _LockedPiece:
     name: str
     lock: BaseFileLock
     jobs: list[Job]
@@ -84,24 +77,24 @@ class _Open:
 
 
 class _Writer:
-    """Keeps the engine's queue short, so that it locks only the pieces that it will soon write."""
+    """Feeds an engine with jobs. It keeps the queue short, so that it locks only the pieces that it will soon write."""
 
     def __init__(self, answers: Answers, pieces: Sequence[str], pair: Pair, options: EngineOptions) -> None:
         self._answers, self._tokenizer, self._options = answers, pair.tokenizer, options
         # Without a tokenizer, the engine spends nothing on text.
         self._engine = Engine.from_options(options, Pair(pair.target, None, Tokenizer(None, pair.tokenizer.eos_ids)))
         self._due = deque(pieces)
-        self._open: dict[str, _Open] = {}
-        self._waiting: deque[tuple[_Open, int]] = deque()
-        self._running: dict[int, tuple[_Open, int, Dialogue]] = {}
+        self._open: dict[str, _LockedPiece] = {}
+        self._waiting: deque[tuple[_LockedPiece, int]] = deque()
+        self._running: dict[int, tuple[_LockedPiece, int, Dialogue]] = {}
 
-    def run(self, go_on: Callable[[], bool], tick: Callable[[], None]) -> None:
-        """Once `go_on` is false, only the pieces in hand are finished."""
+    def run(self, may_start: Callable[[], bool], tick: Callable[[], None]) -> None:
+        """Writes the pieces that are due. Once `may_start` is false, it only finishes those that it has locked."""
         try:
-            while self._open or (self._due and go_on()):
-                self._fill(go_on)
+            while self._open or (self._due and may_start()):
+                self._fill(may_start)
                 if not self._running and self._due:
-                    time.sleep(0.1)  # others hold what is left, and may yet die
+                    time.sleep(0.1)  # other processes hold the remaining pieces, and may exit without writing them
                 for piece in self._engine.step():
                     if piece.completion is not None:
                         self._advance(*self._running.pop(piece.request_id), piece.completion)
@@ -111,16 +104,16 @@ class _Writer:
                 held.lock.release()
             self._engine.close()
 
-    def _fill(self, go_on: Callable[[], bool]) -> None:
+    def _fill(self, may_start: Callable[[], bool]) -> None:
         while len(self._running) < 1.25 * self._options.max_batch:
-            if not self._waiting and not (len(self._open) < _MOST_LOCKS and go_on() and self._claim()):
+            if not self._waiting and not (len(self._open) < _MOST_LOCKS and may_start() and self._claim()):
                 return
             piece, index = self._waiting.popleft()
-            dialogue = _dialogue(piece.jobs[index], self._tokenizer, self._answers.asking, self._engine.max_seq_len)
+            dialogue = _dialogue(piece.jobs[index], self._tokenizer, self._answers.settings, self._engine.max_seq_len)
             self._advance(piece, index, dialogue, None)
 
     def _claim(self) -> bool:
-        """A piece that another process holds goes to the back. While there is work in hand, few are tried."""
+        """Locks the next free piece. One that another process holds is queued again; a busy writer tries only a few."""
         for _ in range(min(len(self._due), 4) if self._running else len(self._due)):
             name = self._due.popleft()
             path = self._answers.path(name)
@@ -131,12 +124,12 @@ class _Writer:
             elif path.exists():
                 lock.release()
             else:
-                self._open[name] = piece = _Open(name, lock, self._answers.jobs(name))
+                self._open[name] = piece = _LockedPiece(name, lock, self._answers.jobs(name))
                 self._waiting.extend((piece, index) for index in range(len(piece.jobs)))
                 return True
         return False
 
-    def _advance(self, piece: _Open, index: int, dialogue: Dialogue, completion: Completion | None) -> None:
+    def _advance(self, piece: _LockedPiece, index: int, dialogue: Dialogue, completion: Completion | None) -> None:
         if completion is not None:
             require_no_error(completion)
         try:
@@ -154,7 +147,7 @@ class _Writer:
 
 
 def try_lock(path: Path) -> BaseFileLock | None:
-    """The system releases the lock if this process dies."""
+    """Returns the lock, or None if another process holds it. The system releases it if this process dies."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path, blocking=False)
@@ -175,7 +168,10 @@ def write_answers(
     workers: int,
     log: Callable[[str], None],
 ) -> None:
-    """After `seconds` no piece is begun, unless there is none at all. `workers` processes share the device."""
+    """Writes the missing pieces, in `workers` processes on one device.
+
+    After `seconds` no piece is begun, unless none has been written at all.
+    """
     due = [piece for piece in pieces if not answers.path(piece).exists()]
     start = logged = time.time()
     deadline = None if seconds is None else start + seconds
@@ -201,7 +197,7 @@ def write_answers(
             log(f"answers: {done:,} of {len(pieces):,} pieces, {logged - start:.0f} s")
 
     log(f"answers: writing {len(due):,} of {len(pieces):,} pieces to {answers.folder}")
-    with _helpers(workers - 1, answers, due, options, deadline, log):
+    with _extra_workers(workers - 1, answers, due, options, deadline, log):
         _Writer(answers, due, pair, options).run(lambda: deadline is None or time.time() < deadline, tick)
     if not any(answers.path(piece).exists() for piece in pieces):
         _Writer(answers, pieces[:1], pair, options).run(lambda: True, tick)
@@ -220,7 +216,7 @@ def _cache_bytes(pair: Pair, options: EngineOptions, workers: int) -> int:
 
 
 @contextmanager
-def _helpers(
+def _extra_workers(
     count: int,
     answers: Answers,
     pieces: Sequence[str],
@@ -228,34 +224,35 @@ def _helpers(
     deadline: float | None,
     log: Callable[[str], None],
 ) -> Iterator[None]:
-    """With a small target, one process spends longer on its requests than the GPU does."""
+    """Runs `count` more worker processes. With a small target, one process is CPU-bound and leaves the GPU idle."""
     if not count:
         yield
         return
     with ExitStack() as stack:
-        orders = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "orders.json"
+        task = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "task.json"
         records = [vars(record) for record in answers.records]
-        source = str(answers.root), records, answers.target_hash, vars(answers.asking)
-        orders.write_text(json.dumps([source, pieces, asdict(options), deadline, os.getpid()]))
-        command = [sys.executable, "-c", f"import {__name__} as writer; writer.help_out()", str(orders)]
+        source = str(answers.root), records, answers.target_hash, vars(answers.settings)
+        task.write_text(json.dumps([source, pieces, asdict(options), deadline, os.getpid()]))
+        command = [sys.executable, "-c", f"import {__name__} as writer; writer.run_worker()", str(task)]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
         processes = [stack.enter_context(subprocess.Popen(command, env=environment)) for _ in range(count)]
         try:
             yield
             for process in processes:
                 if not all(answers.path(piece).exists() for piece in pieces) and process.wait():
-                    log(f"answers: a worker failed with status {process.returncode}; the others went on")
+                    log(f"answers: a worker failed with status {process.returncode}; the others continued")
         finally:
             for process in processes:
                 process.kill()
 
 
-def help_out() -> None:
-    """The program of a further worker. It ends when the process that started it does."""
-    (root, rows, target_hash, asking), pieces, keys, deadline, parent = json.loads(Path(sys.argv[1]).read_text())
+def run_worker() -> None:
+    """Runs an extra worker, which exits when its parent process does."""
+    (root, rows, target_hash, settings), pieces, keys, deadline, parent = json.loads(Path(sys.argv[1]).read_text())
     options = EngineOptions(**keys | {"kv_cache": KvCacheConfig(**keys["kv_cache"])})
     pair = PairSpec.read(options.model, None, options.revision, adapter=options.adapter).build(*placement(options))
-    answers = Answers(Path(root), [PromptRecord(**row) for row in rows], target_hash, pair.tokenizer, Asking(**asking))
+    records = [PromptRecord(**row) for row in rows]
+    answers = Answers(Path(root), records, target_hash, pair.tokenizer, AnswerSettings(**settings))
 
     def tick() -> None:
         if os.getppid() != parent:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dflash import PromptError
+from dflash import OptionError, PromptError
 from dflash.prompts import PromptRecord, load_prompts
 
 datasets = pytest.importorskip("datasets")
@@ -101,3 +101,19 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(PromptError, match=r"gsm8k needs .* 'dflash-engine\[eval\]'"):
         load_prompts("gsm8k")
+
+
+def test_a_data_set_is_read_whole_like_a_file(caplog):
+    publish("me/set", default={"train": [{"instruction": "q", "context": "c", "hint": "h", "response": "r"}]})
+    assert load_prompts("me/set") == [record("1", "c\n\nq")]
+    assert "the data set me/set: the text in 'hint' is not used" in caplog.text
+    assert load_prompts("me/set", prompt_format="{hint}: {instruction}") == [record("1", "h: q")]
+    with pytest.raises(OptionError, match="names a column, and so does prompt_format"):
+        load_prompts("me/set:::hint", prompt_format="{hint}")
+
+
+def test_prompt_format_replaces_a_named_sets_wording(caplog):
+    row = {"prompt": "p", "test": "t", "entry_point": "e"}
+    publish("openai/openai_humaneval", default={"test": [row]})
+    assert load_prompts("humaneval", prompt_format="{prompt} {test}") == [record("1", "p t")]
+    assert "is not used" not in caplog.text

@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dflash import DFlashError, OptionError, PromptError
-from dflash.prompts import PromptRecord, file_rows, load, load_prompts, rows, text
+from dflash.prompts import PromptRecord, file_rows, keys, load, load_prompts, text
+from tests.support.prompts import assistant, jsonl, texts, user
 
 ROWS = [
     {"id": "007", "category": "maths", "prompt": "What is 1,5 + 2; and why?"},
@@ -23,19 +25,7 @@ ROWS = [
 ]
 
 
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content):
-    return {"role": "assistant", "content": content}
-
-
 RECORDS = [PromptRecord(row["id"], (user(row["prompt"]),), category=row["category"]) for row in ROWS]
-
-
-def jsonl(entries):
-    return "".join(json.dumps(entry, ensure_ascii=False) + "\n" for entry in entries)
 
 
 def table(entries, delimiter=",", **options):
@@ -44,19 +34,6 @@ def table(entries, delimiter=",", **options):
     writer.writeheader()
     writer.writerows(entries)
     return out.getvalue()
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(name, content, **options):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_prompts(tmp_path / name, **options)
-
-    return run
-
-
-def texts(records):
-    return [record.messages[-1]["content"] for record in records]
 
 
 LAYOUTS = {
@@ -171,7 +148,7 @@ GOOD = '{"prompt": "a"}\n'
     ("name", "content", "message"),
     [
         ("a.jsonl", GOOD + '\n{"prompt": "b"\n' + GOOD, "line 3: this is not valid JSON"),
-        ("a.jsonl", GOOD + '{"text": "b"}', "line 2: there is no prompt, .* only 'text'"),
+        ("a.jsonl", GOOD + '{"note": "b"}', "line 2: there is no prompt, .* only 'note'.*--prompt-format"),
         ("a.jsonl", GOOD + '{"prompt": 7}', "line 2: prompt must be text, not 7"),
         ("a.jsonl", GOOD + '{"id": 5, "prompt": " "}', "line 2: the prompt is empty"),
         ("a.jsonl", GOOD + '{"prompt": "a", "question": "b"}', "line 2: prompt and question hold different"),
@@ -198,13 +175,12 @@ GOOD = '{"prompt": "a"}\n'
         ("a.json", "[]", "holds no prompts"),
         ("a.txt", " \n", "holds no prompts"),
         ("a.txt", "a\nb\0", "line 2: there is a NUL"),
-        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: this is not UTF-8"),
-        ("a.txt", "a\nПочему небо синее?".encode("cp1251"), "line 2: this is not UTF-8"),
-        ("a.txt", "天空为什么是蓝色的".encode("gbk"), "line 1: this is not UTF-8"),
-        ("a.txt", "天空为什么是蓝色的".encode()[:-1], "line 1: this is not UTF-8"),
+        ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: this is not valid UTF-8"),
+        ("a.txt", "天空为什么是蓝色的".encode()[:-1], "line 1: this is not valid UTF-8"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: this is not valid UTF-16"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode(), mtime=0)[:-6], "damaged gzip"),
-        ("a.xlsx", b"PK\x03\x04", "is a workbook"),
+        ("a.jsonl.xz", lzma.compress(jsonl(ROWS).encode()), "is not text, but application/x-xz"),
+        ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
         ("a.yaml", "- a\n", ".yaml files are not read"),
     ],
     ids=lambda value: str(value)[:20],
@@ -220,7 +196,7 @@ def test_what_is_ambiguous_or_broken_is_named(read, name, content, message):
         (text, "MAX_BYTES", "a" * 101, "more than 100 bytes"),
         (text, "MAX_BYTES", gzip.compress(b"a" * 101, mtime=0), "more than 100 bytes"),
         (file_rows, "MAX_LINES", "a\n" * 101, "more than 100 lines"),
-        (rows, "MAX_CHARACTERS", "a" * 101, "line 1: prompt has 101 characters"),
+        (keys, "MAX_CHARACTERS", "a" * 101, "line 1: prompt has 101 characters"),
         (load, "MAX_PROMPTS", "a\n" * 101, "more than 100 prompts"),
     ],
     ids=range(5),

@@ -1,14 +1,16 @@
 """What the target writes, and when it is written again."""
 
 import json
+import shutil
 
 import pytest
 
 from dflash import CheckpointError
-from dflash.train import answers, train
+from dflash.train import answers, train, writer
 from dflash.train.dataset import Dataset
 from tests.support import tiny
 from tests.support.oracles import plain
+from tests.support.prompts import TOOL_TEMPLATE, calling, jsonl, result, tool, user
 
 
 @pytest.fixture
@@ -91,3 +93,31 @@ def test_a_prompt_that_is_too_long_is_left_out_aloud(write, tmp_path):
     path.write_text("".join(json.dumps({"prompt": text}) + "\n" for text in ("abc", "a" * 300)))
     assert len(write(prompts=path, log=lines.append)[0]) == 1
     assert any("1 prompts are too long" in line for line in lines)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_tools_and_their_history_reach_the_template_in_every_worker(write, pair, tmp_path, monkeypatch, workers):
+    model = shutil.copytree(pair.target, tmp_path / "target")
+    (model / "chat_template.jinja").write_text(TOOL_TEMPLATE)
+    history = [user("a"), calling("fade", '{"e": "ff"}'), result("ee")]
+    path = tmp_path / "tools.jsonl"
+    path.write_text(jsonl({"messages": history, "tools": [tool({"name": name})]} for name in ("fade", "face")))
+    if workers > 1:
+        monkeypatch.setattr(writer._Writer, "run", lambda *_: None)  # leaves all the work to the other process
+    examples, _ = write(model=model, prompts=path, max_tokens=4, answer_workers=workers)
+    prompts = ["".join("abcdef"[token] for token in example.tokens[~example.learned]) for example in examples]
+    assert sorted(prompts) == ["facebacbeffcbeecd", "fadebacbeffcbeecd"]
+    # Other tools make another prompt, and not a repeated one.
+    assert len({example.prompt for example in examples if not example.sampled}) == 2
+
+
+def test_prompt_format_and_encoding_shape_the_prompts(write, cli, pair, tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_bytes("x,y\nab,fe\n".encode("cp037"))
+    (example,), files = write(prompts=path, prompt_format="{y}c{x}", encoding="cp037", raw=True, max_tokens=4)
+    assert example.tokens[~example.learned].tolist() == [5, 4, 2, 0, 1]
+
+    flags = "--prompts", path, "--prompt-format", "{y}c{x}", "--encoding", "cp037", "--raw", "--max-tokens", 4
+    cli("train", "--model", pair.target, "--device", "cpu", "--out", tmp_path / "cli", "--answers-only", *flags)
+    (written,) = (tmp_path / "cli").rglob("*.safetensors")
+    assert [written.read_bytes()] == [file.read_bytes() for file in files]

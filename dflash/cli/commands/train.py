@@ -1,6 +1,7 @@
 """`dflash train`."""
 
 from dflash.cli.command import Command, Given
+from dflash.cli.eval_options import PROMPT_FILE_FLAGS
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS
 from dflash.errors import OptionError
@@ -10,8 +11,9 @@ _FLAGS = (
     *(flag for flag in ENGINE_FLAGS if flag.key in ("model", "revision", "adapter", "device")),
     Flag("dtype", TEXT, "auto (default), float32 or bfloat16. The drafter's own weights train in float32."),
     Flag("prompts", NAME_OR_PATH, "A prompt file or a data set, as for eval."),
+    *PROMPT_FILE_FLAGS,
     Flag("out", PATH, "The folder for the drafter."),
-    Flag("resume", SWITCH, "Go on from the folder's checkpoint, if it has one."),
+    Flag("resume", SWITCH, "Resume from the folder's checkpoint, if it has one."),
     Flag("overwrite", SWITCH, "Replace the drafter or the unfinished run in the folder."),
     Flag("limit", INTEGER, "Take only the first prompts."),
     Flag("raw", SWITCH, "Continue each prompt as it is, with no chat template."),
@@ -26,12 +28,12 @@ _FLAGS = (
     Flag("init", NAME_OR_PATH, "A drafter to adapt, in place of random weights; auto takes the known one."),
     Flag("block_size", INTEGER, "The anchor and its drafts. Default: 16, or that of --init."),
     Flag("layers", INTEGER, "The drafter's layers. Default: 5, or fewer for a shallow target."),
-    Flag("intermediate_size", INTEGER, "The width of its feed-forward. Default: the target's."),
-    Flag("heads", INTEGER, "Its query heads. Default: the target's."),
-    Flag("kv_heads", INTEGER, "Its K/V heads. Default: the target's."),
+    Flag("intermediate_size", INTEGER, "The width of the drafter's MLP. Default: the target's."),
+    Flag("heads", INTEGER, "The drafter's query heads. Default: the target's."),
+    Flag("kv_heads", INTEGER, "The drafter's KV heads. Default: the target's."),
     Flag("head_dim", INTEGER, "The width of a head. Default: the target's."),
-    Flag("rope_theta", NUMBER, "Its rope base. Default: 1e6."),
-    Flag("taps", INTEGER, "The target's layers that it reads, such as 1,9,17. Default: five.", many=True),
+    Flag("rope_theta", NUMBER, "The drafter's RoPE base. Default: 1e6."),
+    Flag("taps", INTEGER, "The target's layers that the drafter reads, such as 1,9,17. Default: five.", many=True),
     Flag("mask_token_id", INTEGER, "The token that fills a block. Default: one that text hardly holds."),
     Flag("loss", TEXT, "dpace (default) or decay."),
     Flag("gamma", NUMBER, "With decay, draft k weighs exp(-(k-1)/gamma). Default: 7 for a block of 16."),
@@ -40,13 +42,17 @@ _FLAGS = (
     Flag("batch_tokens", INTEGER, "Tokens in a batch; also the longest sequence."),
     Flag("batch_anchors", INTEGER, "Blocks in a batch."),
     Flag("accumulate", INTEGER, "Batches in a step, for each process. Default: 1."),
-    Flag("learning_rate", NUMBER, "The peak. Default: 1.44 over the target's width, and a fifth of that with --init."),
-    Flag("weight_decay", NUMBER, "Default: 0.1."),
+    Flag(
+        "learning_rate",
+        NUMBER,
+        "The peak rate. Default: 1.44 over the target's width, and a fifth of that with --init.",
+    ),
+    Flag("weight_decay", NUMBER, "The optimizer's weight decay. Default: 0.1."),
     Flag("warmup", NUMBER, "The share of the budget in which the learning rate rises. Default: 0.02."),
     Flag("long_share", NUMBER, "The share of batches whose sequences are joined into long contexts. Default: 0.1."),
-    Flag("seed", INTEGER, "Of the first weights, the order and the anchors. Default: 0."),
+    Flag("seed", INTEGER, "Seeds the initial weights, the data order and the anchors. Default: 0."),
     Flag("held_out", INTEGER, "Prompts that are kept out of training, to measure acceptance on."),
-    Flag("evaluations", INTEGER, "How often in the run they are measured. Default: 10."),
+    Flag("evaluations", INTEGER, "How many times the held-out prompts are measured. Default: 10."),
     Flag("checkpoint_seconds", NUMBER, "The time between checkpoints. Default: 300."),
     Flag("compile", SWITCH, "torch.compile for the drafter's layers and the loss. Default: on a GPU."),
     Flag("graph", SWITCH, "On a GPU, replay the target's pass as a CUDA graph. Default: on."),

@@ -16,6 +16,7 @@ from dflash.eval.doctor.evidence import WINDOW, Evidence
 from dflash.eval.doctor.findings import Finding
 from dflash.eval.intervals import change_interval, pooled, pooled_interval
 from dflash.eval.measure import evaluate
+from dflash.eval.prompt_tokens import template_keywords
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.text import listed
 from dflash.eval.workload import Workload
@@ -68,10 +69,13 @@ class Experiments:
 
     def _other_thinking(self, record: PromptRecord) -> bool | None:
         """Returns the thinking mode that changes the prompt, if the template has one."""
-        render, mode = self.engine.pair.tokenizer.render_chat, self.workload.thinking
-        now = render(record.messages) if mode is None else render(record.messages, enable_thinking=mode)
+        mode = self.workload.thinking
+
+        def render(thinking: bool | None) -> str:
+            return self.engine.pair.tokenizer.render_chat(record.messages, **template_keywords(record.tools, thinking))
+
         others = (other for other in (False, True) if other is not mode)
-        return next((other for other in others if render(record.messages, enable_thinking=other) != now), None)
+        return next((other for other in others if render(other) != render(mode)), None)
 
     def _changed(
         self,
@@ -97,9 +101,9 @@ class Experiments:
         if reference is None:
             reference = [record for record in load_prompts() if record.category in ("maths", "code", "chat")]
         chosen = [replace(record, follow_ups=()) for record in reference[:PROMPTS]]
-        ids = {str(record.messages): record.id for record in self.records}
-        if all(str(record.messages) in ids for record in chosen):  # the live run has answered them
-            wanted = {ids[str(record.messages)] for record in chosen}
+        ids = {str((record.messages, record.tools)): record.id for record in self.records}
+        if all(str((record.messages, record.tools)) in ids for record in chosen):  # the live run has answered them
+            wanted = {ids[str((record.messages, record.tools))] for record in chosen}
             theirs: Requests = [self._opening(request) for request in self.run.requests if request.id in wanted]
         else:
             theirs = self._measure("on the reference prompts", chosen)

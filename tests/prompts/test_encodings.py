@@ -1,0 +1,61 @@
+import pytest
+
+from dflash import OptionError, PromptError
+from dflash.prompts import load_prompts
+from tests.support.prompts import texts
+
+
+@pytest.mark.parametrize(
+    ("encoding", "prompts"),
+    [
+        ("cp1250", ["Proč je moře slané?", "Kolik měsíců má rok?"]),
+        ("cp1251", ["Почему небо синее?"]),
+        ("cp1252", ["Is crème brûlée worth €3?"]),
+        ("cp1252", ["A long line of plain words. " * 20] * 500 + ["Is crème brûlée worth it?"]),
+        ("gbk", ["天空为什么是蓝色的"]),
+    ],
+    ids=["cp1250", "cp1251", "cp1252", "a late accent", "gbk"],
+)
+def test_a_code_page_is_detected_and_the_guess_is_shown(read, caplog, encoding, prompts):
+    assert texts(read("a.csv", "\n".join(["prompt", *prompts]).encode(encoding))) == prompts
+    assert "a.csv was read as" in caplog.text
+    assert next(letter for letter in "".join(prompts) if not letter.isascii()) in caplog.text
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "BMI: what is it?",
+        "ID3 tags in a café",
+        "Decode x +AGEAYgBj- y",
+        "Decode ~{<:Ky2;S{#,NpJ)l6HK!#~}",
+        '<meta charset="cp037"> means what?',
+        "\x1b[31mred\x1b[0m",
+    ],
+)
+def test_valid_utf8_is_never_taken_for_anything_else(read, caplog, prompt):
+    assert texts(read("a.txt", prompt)) == [prompt]
+    assert not caplog.text
+
+
+def test_one_stray_byte_does_not_garble_a_utf8_file(read):
+    with pytest.raises(PromptError, match="line 2: this is not valid UTF-8"):
+        read("a.txt", "crème brûlée\n".encode() + b"caf\xe9 noir\nand more\n")
+
+
+def test_a_named_encoding_wins(read, caplog):
+    assert texts(read("a.txt", "crème\rbrûlée".encode("mac_roman"), encoding="mac-roman")) == ["crème", "brûlée"]
+    assert texts(read("a.txt", "é".encode(), encoding="cp1252")) == ["Ã©"]
+    assert texts(read("a.txt", "é".encode("utf-8-sig"), encoding="utf-8")) == ["é"]
+    assert not caplog.text
+    with pytest.raises(PromptError, match="line 2: this is not valid ASCII"):
+        read("a.txt", "a\né", encoding="ascii")
+
+
+def test_an_encoding_that_cannot_apply_is_refused(read):
+    for encoding in ("klingon", "base64", "", 5):
+        with pytest.raises(OptionError, match="must name a text encoding"):
+            read("a.txt", "a", encoding=encoding)
+    for source in (None, "gsm8k"):
+        with pytest.raises(OptionError, match="encoding is for a text file"):
+            load_prompts(source, encoding="utf-8")
