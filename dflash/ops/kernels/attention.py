@@ -21,11 +21,15 @@ FIXED_SPLITS = 8  # a batch-invariant pass cannot let the batch choose the numbe
 
 
 @triton.jit
-def _load_kv(keys, values, pages, key, held, KV_HEADS, DIM, PAGE, BD):
-    """`keys` and `values` point at one K/V head. Without `held`, every key exists."""
-    d = tl.arange(0, BD)[None, :]
+def _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, BD):
+    """Loads `BN` keys from number `base`, and their values. Without `held`, all of them exist."""
+    key, d = tl.arange(0, BN), tl.arange(0, BD)[None, :]
+    if BN % PAGE == 0:  # every tile then has the same offsets in its pages
+        pages += base // PAGE
+    else:
+        key += base
     page = tl.load(pages + key // PAGE) if held is None else tl.load(pages + key // PAGE, held, other=0)
-    at = (page.to(tl.int64) * (PAGE * KV_HEADS * DIM) + key % PAGE * (KV_HEADS * DIM))[:, None] + d
+    at = (page.to(tl.int64) * (PAGE * KV_HEADS * DIM) + (key % PAGE * KV_HEADS + kv_head) * DIM)[:, None] + d
     if held is None:
         k, v = tl.load(keys + at), tl.load(values + at)
     else:
@@ -86,21 +90,17 @@ def _attend(
     top = tl.full((BM,), -1e30, tl.float32)  # finite, so that a tile with no key to see changes nothing
     mass = tl.zeros((BM,), tl.float32)
     acc = tl.zeros((BM, BD), tl.float32)
-    pages, keys, values = table + slot * table_stride, keys + kv_head * DIM, values + kv_head * DIM
+    pages = table + slot * table_stride
     masked_from = begin // BN + split
-    if UNMASKED:  # most of a long context is seen by all rows of the tile
+    if UNMASKED:  # most of a long context is seen by all rows of the tile, and is left to the second loop
         seen_by_all = cached + (first // GROUP if CAUSAL and ancestors is None else 0)
-        for base in range(split * BN, seen_by_all // BN * BN, SPLITS * BN):
-            k, v = _load_kv(keys, values, pages, base + tl.arange(0, BN), None, KV_HEADS, DIM, PAGE, BD)
-            scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-            top, mass, acc = _online_softmax(scores, v, scale, top, mass, acc)
         masked_from += (seen_by_all // BN - split + SPLITS - 1) // SPLITS * SPLITS
     for base in tl.range(masked_from * BN, end, SPLITS * BN, num_stages=1 if UNMASKED else None):
         key = base + tl.arange(0, BN)
         held = key < end
         if WINDOW:
             held &= key >= begin
-        k, v = _load_kv(keys, values, pages, key, held, KV_HEADS, DIM, PAGE, BD)
+        k, v = _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, BD)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if WORLD > 1:
             key = (key // INTERLEAVE * WORLD + RANK) * INTERLEAVE + key % INTERLEAVE
@@ -113,6 +113,11 @@ def _attend(
         elif CAUSAL:
             seen &= column <= row[:, None]
         top, mass, acc = _online_softmax(tl.where(seen, scores, float("-inf")), v, scale, top, mass, acc)
+    if UNMASKED:  # this loop comes last, so that few values stay in registers across it
+        for base in range(split * BN, seen_by_all // BN * BN, SPLITS * BN):
+            k, v = _load_kv(keys, values, pages, kv_head, base, None, KV_HEADS, DIM, PAGE, BN, BD)
+            scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+            top, mass, acc = _online_softmax(scores, v, scale, top, mass, acc)
 
     empty = mass == 0
     mass = tl.where(empty, 1.0, mass)
