@@ -35,11 +35,10 @@ from dflash.config import EngineOptions
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError
 from dflash.models.drafters.spec import draft_spec
-from dflash.models.linear import Linear
 from dflash.models.pair import Pair, PairSpec
 from dflash.models.spec import target_spec
 from dflash.models.views import run_target
-from dflash.ops import dispatch, fp8, kernels
+from dflash.ops import dispatch, kernels
 from dflash.ops.kernels import launch
 from dflash.ops.kernels.launch import Card
 from dflash.parallel.group import Group
@@ -62,7 +61,12 @@ CARDS = {
 }
 DTYPES = ("bfloat16", "float16", "float32")
 # Each set of options that launches kernels or tiles of its own.
-VARIANTS: tuple[dict[str, Any], ...] = ({}, {"deterministic": True}, {"context_parallel": 2, "speculation": "chain"})
+VARIANTS: tuple[dict[str, Any], ...] = (
+    {},
+    {"deterministic": True},
+    {"context_parallel": 2, "speculation": "chain"},
+    {"draft_quantization": "fp8", "speculation": "chain"},
+)
 BATCHES = (1, 32)
 PREFILLS = (PrefillSize(16, 1), PrefillSize(128, 8), PrefillSize(4096, 32))
 SMOLLM2 = {
@@ -78,9 +82,8 @@ SMOLLM2 = {
 }
 SHAPES = ("smollm2", *SHAPE_NAMES)
 
-_META = torch.device("meta")
+_META, _GPU = torch.device("meta"), torch.device("cuda")
 _EVERYTHING = SamplingNeeds(sampled=True, penalties=True, logprobs=True)
-_FIRST_WITH_FP8 = 89
 _DISTINCT_LAYERS = 4  # a hybrid target has both kinds among its first four
 
 
@@ -137,15 +140,15 @@ def spec_of(shape: str) -> PairSpec:
 def configs_of(spec: PairSpec, dtype: torch.dtype) -> Iterator[ResolvedConfig]:
     for variant in VARIANTS:
         try:
-            yield resolve(EngineOptions(max_batch=max(BATCHES), **variant), spec.target, spec.draft, dtype, _META)
-        except OptionError:  # the engine refuses the variant for this pair or dtype
+            yield resolve(EngineOptions(max_batch=max(BATCHES), **variant), spec.target, spec.draft, dtype, _GPU)
+        except OptionError:  # the engine refuses the variant for this pair, dtype or card
             if not variant:
                 raise
 
 
 def build(spec: PairSpec, dtype: torch.dtype) -> Pair:
     """Builds the pair without storage, and drops the target's layers that would only repeat launches."""
-    with patch("dflash.models.pair.random_weights", lambda module, *_: module.to(dtype)):
+    with patch("dflash.models.pair.random_weights", lambda module, own_dtype, *_: module.to(own_dtype)):
         pair = spec.build(dtype, _META)
     del pair.target.layers[_DISTINCT_LAYERS:]
     return pair
@@ -183,20 +186,6 @@ def run_training(pair: Pair) -> None:
             train_kernels.backward(0, q, k, k, spans, out, lse, out)
 
 
-def run_fp8(pair: Pair) -> None:
-    """Runs the FP8 GEMMs on the shapes of the target's weights."""
-    linears = [module for module in pair.target.layers.modules() if isinstance(module, Linear)]
-    for linear, rows in product([*linears, pair.target.head], (16, 32, 64, 128, 512)):
-        x = torch.empty(rows, linear.inputs, dtype=pair.dtype, device=_META)
-        weight = fp8.quantize_rows(x.new_empty(linear.outputs, linear.inputs))
-        if linear is pair.target.head:
-            fp8.fp8_logits(x, weight)
-            fp8.fp8_head_argmax(x, weight)
-        else:
-            fp8.fp8_project(x, weight, None)
-            fp8.fp8_gated_project(x, weight, None)
-
-
 def record(card: Card, shape: str, dtype_name: str) -> list[Launch]:
     launches, spec, dtype = [], spec_of(shape), getattr(torch, dtype_name)
 
@@ -207,6 +196,8 @@ def record(card: Card, shape: str, dtype_name: str) -> list[Launch]:
         torch.no_grad(),
         patch.object(JITFunction, "run", intercept),
         patch.object(launch, "card_of", lambda device: card),
+        patch.object(torch.cuda, "is_available", lambda: True),
+        patch.object(dispatch, "has_bfloat16", lambda device: True),
         patch.object(dispatch, "has_kernels", lambda device: True),
         patch.object(dispatch, "use_kernel", lambda tensor: True),
     ):
@@ -214,8 +205,6 @@ def record(card: Card, shape: str, dtype_name: str) -> list[Launch]:
         for config in configs_of(spec, dtype):
             run_engine(pair, config)
         run_training(pair)
-        if card.capability >= _FIRST_WITH_FP8 and dtype != torch.float32:
-            run_fp8(pair)
     return launches
 
 
@@ -278,7 +267,11 @@ def main(arguments: list[str] | None = None) -> int:
         print(f"sm_{card.capability}: {len(launches)} distinct launches of {len(names)} kernels", flush=True)
         if not given.no_compile:
             faults += check(card, launches)
-    faults += [f"{name} was never launched; choose more, or add its options to VARIANTS" for name in sorted(unreached)]
+    is_whole = all(getattr(given, name) == parser.get_default(name) for name in ("cards", "shapes", "dtypes"))
+    if is_whole or given.no_compile:
+        faults += [f"{name} was never launched; add the options that use it to VARIANTS" for name in sorted(unreached)]
+    elif unreached:
+        print(f"not launched for these cards, shapes and dtypes: {', '.join(sorted(unreached))}")
     for fault in faults:
         print(f"error: {fault}", file=sys.stderr)
     return 1 if faults else 0
