@@ -8,7 +8,7 @@ import pytest
 from dflash import SamplingParams
 from dflash.eval import evaluate
 from dflash.prompts import PromptRecord
-from dflash.train.answers import Asking, Job
+from dflash.train.answers import AnswerSettings, Job
 from dflash.train.writer import _dialogue
 from tests.support import vocabularies
 from tests.support.scripted import ScriptedProposer, script_target
@@ -127,6 +127,6 @@ def test_the_next_turn_holds_the_answer_as_the_target_wrote_it(pair, monkeypatch
     assert run.requests[0].text == " ab海"
     assert prompts[1][: len(first) + len(answer)] == first + answer
 
-    dialogue = _dialogue(Job(record, 0, None), tokenizer, Asking(False, None, 10), 200)
+    dialogue = _dialogue(Job(record, 0, None), tokenizer, AnswerSettings(False, None, 10), 200)
     prompt, params = next(dialogue)
     assert dialogue.send(engine.generate([prompt], params)[0])[0] == prompts[1]
