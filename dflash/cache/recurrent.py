@@ -33,15 +33,16 @@ class RecurrentView:
         return scan_chunks(projected, weights, layer, self.states, self.rows)
 
     def commit(self, path: Tensor | None, counts: Tensor) -> None:
-        """Applies each request's first `counts` rows. It must run before the lengths advance."""
+        """Accepts each request's first `counts` rows. It must run before the lengths advance."""
         assert path is None, "a recurrent state follows one chain"
         if self.rows.uniform:
             commit_blocks(counts, self.states, self.rows, self.journal)
 
 
 class RecurrentCache:
-    """`states` whole states for `slots` slots, and a journal for `batch` blocks of `rows` rows.
+    """Holds `states` states for `slots` slots, and a journal of `rows` rows for the first `batch` and the dummy slot.
 
+    The scheduler always takes the lowest free slot, so it uses no more of them than requests run at once.
     State 0 is scratch, and belongs to every slot that was never started.
     """
 
@@ -65,12 +66,12 @@ class RecurrentCache:
         matrices = storage(states, shape.value_dim, shape.key_dim, dtype=torch.float32)
         tails = storage(states, shape.conv_size - 1, shape.head_channels)
         matrices[0], tails[0] = 0, 0
-        self.states = States(matrices, tails, table(), table(MARKS), table(MARKS))
+        self.states = States(matrices, tails, table(), table(), table(MARKS), table(MARKS))
         self.journal = Journal(
-            inputs=storage(batch, rows, shape.head_channels),
-            keys=storage(batch, rows, shape.key_dim),
-            updates=storage(batch, rows, shape.value_dim),
-            decays=storage(batch, rows, dtype=torch.float32),
+            inputs=storage(batch + 1, rows, shape.head_channels),
+            keys=storage(batch + 1, rows, shape.key_dim),
+            updates=storage(batch + 1, rows, shape.value_dim),
+            decays=storage(batch + 1, rows, dtype=torch.float32),
         )
 
     def start(self, slots: Tensor, states: Tensor, sources: Tensor) -> None:
@@ -79,6 +80,7 @@ class RecurrentCache:
         A source may be its own entry's state, but no other's.
         """
         self.states.of_slot.index_copy_(0, slots, states)
+        self.states.pending.index_fill_(0, slots, 0)
         self.states.mark_positions.index_fill_(0, slots, 0)
         for pool in (self.states.matrices, self.states.tails):
             copy_states(pool, states, sources)
@@ -92,7 +94,7 @@ class RecurrentCache:
         self.states.mark_states[slots, entries] = states
 
     def view(self, rows: Rows) -> RecurrentView:
-        batch, _, _, most = self.journal.decays.shape
+        batch, most = len(self.journal.decays) - 1, self.journal.decays.shape[3]
         if rows.uniform and (len(rows.slots) > batch or rows.max_rows > most):
             raise ValueError(
                 f"{len(rows.slots)} blocks of {rows.max_rows} rows overrun a journal for {batch} of {most}"

@@ -3,7 +3,8 @@
 Each value head keeps a float32 matrix `S` `[value_dim, key_dim]` and the last inputs of a short convolution, its
 *tail*. A row with decay `g` and rate `beta` does `S *= exp(g)`, `u = beta (v - S k)`, `S += u k^T`, and reads `S q`.
 A row cannot be taken out of `S` again. So a block is verified without touching it: each row's `k`, `u` and `g` go to
-a *journal*, from which the accepted rows are applied afterwards.
+a *journal*. The accepted rows stay *pending* there until the next block's kernel applies them, so that a step reads and
+writes `S` only once.
 
 A row that is not finite makes its own output, the later ones and any state that includes it NaN, and nothing else.
 """
@@ -68,12 +69,13 @@ class States:
     matrices: Tensor  # [states, layers, value_heads, value_dim, key_dim], float32
     tails: Tensor  # [states, layers, value_heads, conv_size - 1, head_channels]
     of_slot: Tensor  # [slots]
+    pending: Tensor  # [slots]: the accepted rows of the slot's journal that its matrices lack
     mark_positions: Tensor  # [slots, marks]: when the slot's length reaches one of these ...
     mark_states: Tensor  # [slots, marks]: ... its state is also written here
 
 
 class Journal(NamedTuple):
-    """The rows of the last verified blocks, by their place in the batch: `[batch, layers, value_heads, rows, ...]`."""
+    """Each slot's last verified block: `[slots, layers, value_heads, rows, ...]`. Any later slot shares the last."""
 
     inputs: Tensor  # of the convolution, `head_channels` wide
     keys: Tensor
@@ -85,44 +87,56 @@ class Journal(NamedTuple):
 def verify_blocks(
     projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows, journal: Journal
 ) -> Tensor:
-    """Maps partials to `[rows, value_heads * value_dim]`, for uniform rows. It writes only the journal."""
-    own = states.of_slot[rows.slots]
+    """Maps partials to `[rows, value_heads * value_dim]`, for uniform rows.
+
+    It first applies the layer's pending rows to its matrices, and then fills the journal anew.
+    """
+    own, places = states.of_slot[rows.slots], rows.slots.clamp(max=len(journal.decays) - 1)
+    earlier = Journal(*(stored[places, layer] for stored in journal))
+    matrices = _matrices_after(states.matrices[own, layer], earlier, states.pending[rows.slots])
+    states.matrices[own, layer] = matrices
     blocks = sum_partials(projected).unflatten(0, (len(own), rows.max_rows))
-    out, entries = _mix(blocks, weights, states.matrices[own, layer], states.tails[own, layer])
+    out, entries = _mix(blocks, weights, matrices, states.tails[own, layer])
     for stored, entry in zip(journal, entries, strict=True):
-        stored[: len(own), layer, :, : rows.max_rows] = entry
+        stored[places, layer, :, : rows.max_rows] = entry.to(stored.dtype)
     return out
 
 
 @op
 def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) -> None:
-    """Applies the first `counts[i]` rows of request `i`'s journal in every layer, and serves the marks among them."""
-    own = states.of_slot[rows.slots]
-    entries = Journal(*(stored[: len(own), :, :, : rows.max_rows].flatten(1, 2) for stored in journal))
-    before = states.matrices[own].flatten(1, 2), states.tails[own].flatten(1, 2)
+    """Accepts the first `counts[i]` rows of request `i`'s journal in every layer, and serves the marks among them.
+
+    Its tails advance now. For its matrices those rows become pending.
+    """
+    own, places = states.of_slot[rows.slots], rows.slots.clamp(max=len(journal.decays) - 1)
+    entries = Journal(*(stored[places, :, :, : rows.max_rows].flatten(1, 2) for stored in journal))
+    matrices, tails = states.matrices.flatten(1, 2), states.tails.flatten(1, 2)
     ahead = states.mark_positions[rows.slots] - rows.lengths[rows.slots, None]
-    places = states.mark_states[rows.slots].where((ahead > 0) & (ahead <= counts[:, None]), 0)
-    for stops, place in (*zip(ahead.T, places.T, strict=True), (counts, own)):
-        if not place.is_cpu or place.any():  # `.any()` would sync on a GPU
-            after = _applied(*before, entries, stops.where(place > 0, 0))
-            for pool, value in zip((states.matrices, states.tails), after, strict=True):
-                pool.flatten(1, 2)[place] = value
+    snapshots = states.mark_states[rows.slots].where((ahead > 0) & (ahead <= counts[:, None]), 0)
+    for stops, snapshot in zip(ahead.T, snapshots.T, strict=True):
+        if not snapshot.is_cpu or snapshot.any():  # `.any()` would sync on a GPU
+            stops = stops.where(snapshot > 0, 0)
+            matrices[snapshot] = _matrices_after(matrices[own], entries, stops)
+            tails[snapshot] = _tails_after(tails[own], entries, stops)
+    tails[own] = _tails_after(tails[own], entries, counts)
+    states.pending[rows.slots] = counts
 
 
 @op
 def scan_chunks(projected: Tensor, weights: DeltaWeights, layer: int, states: States, rows: Rows) -> Tensor:
-    """As `verify_blocks`, for ragged rows that are all kept: it updates the states and serves the marks itself."""
+    """Runs ragged rows that are all kept, of slots with no pending rows. It updates the states and serves marks."""
     summed, shape = sum_partials(projected), weights.shape
     out = states.tails.new_full((len(summed), shape.value_heads * shape.value_dim), torch.nan)
     for slot, start, end in rows.spans():
         own, chunk = int(states.of_slot[slot]), summed[start:end]
-        before = states.matrices[[own], layer], states.tails[[own], layer]
-        out[start:end], entries = _mix(chunk[None], weights, *before)
+        matrix, tail = states.matrices[[own], layer], states.tails[[own], layer]
+        out[start:end], entries = _mix(chunk[None], weights, matrix, tail)
         ahead = (states.mark_positions[slot] - rows.lengths[slot]).tolist()
         for stop, place in (*zip(ahead, states.mark_states[slot].tolist(), strict=True), (len(chunk), own)):
             if 0 < stop <= len(chunk):
-                after = _applied(*before, entries, rows.slots.new_tensor([stop]))
-                states.matrices[[place], layer], states.tails[[place], layer] = after
+                count = rows.slots.new_tensor([stop])
+                states.matrices[[place], layer] = _matrices_after(matrix, entries, count)
+                states.tails[[place], layer] = _tails_after(tail, entries, count)
     return out
 
 
@@ -195,10 +209,13 @@ def _advanced(matrix: Tensor, k: Tensor, u: Tensor, g: Tensor) -> Tensor:
     return matrix * remaining[..., :1, :].exp() + (u * after.exp()).mT @ k
 
 
-def _applied(matrix: Tensor, tail: Tensor, entries: Journal, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """The states `[batch, heads, ...]` after the first `counts` of their entries."""
+def _matrices_after(matrix: Tensor, entries: Journal, counts: Tensor) -> Tensor:
+    """Applies the first `counts` of their entries to the matrices `[batch, heads, ...]`."""
     kept = torch.arange(entries.decays.shape[2], device=counts.device) < counts[:, None, None]
     k, u = (x.float().where(kept[..., None], 0) for x in (entries.keys, entries.updates))
+    return _advanced(matrix, k, u, entries.decays.where(kept, 0))
+
+
+def _tails_after(tail: Tensor, entries: Journal, counts: Tensor) -> Tensor:
     last = counts[:, None, None, None] + torch.arange(tail.shape[2], device=counts.device)[:, None]
-    window = torch.cat((tail, entries.inputs), dim=2)
-    return _advanced(matrix, k, u, entries.decays.where(kept, 0)), window.gather(2, last.expand_as(tail))
+    return torch.cat((tail, entries.inputs), dim=2).gather(2, last.expand_as(tail))

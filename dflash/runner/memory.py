@@ -38,7 +38,7 @@ class MemoryPlan:
 
     @property
     def journal_bytes(self) -> int:
-        return self.config.journal_bytes * largest_batch(self.cache, self.config.options.max_batch)
+        return self.config.journal_bytes * (largest_batch(self.cache, self.config.options.max_batch) + 1)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -81,7 +81,7 @@ def _graph_bytes(config: ResolvedConfig, peaks: Peaks) -> int:
 
 def _room(config: ResolvedConfig, free: int, peaks: Peaks) -> int:
     """Returns the bytes that are left for the pools."""
-    journal = config.options.max_batch * config.journal_bytes
+    journal = (config.options.max_batch + 1) * config.journal_bytes
     return free - config.proposer.extra_bytes - reserve_bytes(config, peaks) - journal
 
 

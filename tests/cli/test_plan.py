@@ -38,7 +38,7 @@ def test_the_figures_of_qwen3_5_4b(plan):
     assert code == 0
     (reserve, unit), total = lines.pop(9).split()[1:3], lines.pop(9).split()
     assert (unit, total[2:]) == ("GiB", ["GiB", "of", "80.00", "GiB"])
-    assert float(total[1]) == pytest.approx(9.36 + float(reserve), abs=0.011)
+    assert float(total[1]) == pytest.approx(9.37 + float(reserve), abs=0.011)
     assert lines[2:] == [
         "target weights 7.83 GiB",  # 4,205,751,296 parameters
         "drafter weights 1.24 GiB",  # 634,425,856, and a second copy of 6 layers' K and V weights, 2,048 x 2,560 each
@@ -47,7 +47,7 @@ def test_the_figures_of_qwen3_5_4b(plan):
         "draft pool 8.06 MiB 3.1% 2,048 tokens of 4.00 KiB",  # 1 x 2 x 8 x 128 x 2
         "draft_window pool 40.31 MiB 15.4% 2,048 tokens of 20.00 KiB",  # 5 x 2 x 8 x 128 x 2
         "recurrent pool 149.06 MiB 56.9% 2 states of 49.69 MiB",  # 24 layers x 32 heads x (128 x 128 x 4 + 3 x 384 x 2)
-        "recurrent journal 30.09 MiB",  # 2 requests x 24 x 32 x 16 rows x (640 x 2 + 4)
+        "recurrent journal 45.14 MiB",  # 2 slots and the dummy x 24 x 32 x 16 rows x (640 x 2 + 4)
         "",
         "Requests that fit at once (max_batch is 2):",
         "2 of 1,008 tokens",

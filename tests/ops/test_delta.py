@@ -95,6 +95,8 @@ class Bed:
     def assert_state(self, state, slot, length):
         """The matrices, and the tail of the last value head's values."""
         shape, states = self.weights.shape, self.cache.states
+        if states.of_slot[slot] == state and states.pending[slot]:
+            self.run([slot], [1], [0])  # a block that keeps nothing applies the pending rows
         for layer, rows in enumerate(self.texts[slot]):
             assert_close(states.matrices[state, layer], defined(rows[:length], self.weights)[1], self.dtype)
             last = F.pad(rows[:length, shape.channels - shape.value_dim : shape.channels], (0, 0, 3, 0))[-3:]
@@ -159,10 +161,13 @@ def test_a_slot_starts_from_a_snapshot_and_forgets_its_marks(form, monkeypatch):
     bed = Bed(form, monkeypatch)
     bed.cache.mark(*ints([(0, 0, 5, 4), (0, 1, 6, 5), (1, 0, 7, 7)]).T)
     bed.run([0], [6])
+    bed.run([1], [3])
+    bed.run([1], [2], [2])  # its pending rows must not reach the next user of the slot
     bed.cache.start(*ints([(1, 6, 4), (2, 5, 5), (0, 3, 0)]).T)
     bed.texts[1] = bed.texts[2] = bed.texts[0]
     bed.lengths[:3] = ints([0, 5, 6])
     bed.run([0, 1, 2], [2, 3, 2])
+    bed.run([1], [1], [1])
     bed.assert_state(4, 0, 5)
     assert bed.unused() == [7]
 
@@ -216,7 +221,7 @@ def test_blocks_run_on_the_meta_device_and_sizes_are_as_planned():
     cache = recurrent.RecurrentCache(PUBLISHED, 24, 3, 3, 2, 16, torch.bfloat16, torch.device("meta"))
     state, journal = PUBLISHED.state_bytes(24, 2), PUBLISHED.journal_bytes(24, 16, 2)
     assert cache.states.matrices.nbytes + cache.states.tails.nbytes == 3 * state
-    assert sum(part.nbytes for part in cache.journal) == 2 * journal
+    assert sum(part.nbytes for part in cache.journal) == 3 * journal
     assert state + journal <= 80 * 2**20
 
     slots, weights = cache.states.of_slot[:2], weights_of(PUBLISHED, torch.bfloat16)

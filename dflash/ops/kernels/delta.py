@@ -8,7 +8,7 @@ from dflash.ops.address import Rows
 from dflash.ops.delta import DeltaWeights, Journal, States
 from dflash.ops.kernels.delta_prefill import scan_chunks as scan_chunks  # the op's kernel is sought here
 from dflash.ops.kernels.delta_tile import TILE, advanced, conv_inputs, convolve, delta_rule, next_save, store_rows
-from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, sm_count
 from dflash.ops.kernels.norm import load_partials
 
 
@@ -19,23 +19,36 @@ def _cells(DK, DV, BK, BV):
 
 
 @triton.jit
-def _save(matrices, tails, index, matrix, tail, DK, DV, BK, BV, CONV):
-    """`index` counts heads from the start of the pool."""
-    cell, in_matrix = _cells(DK, DV, BK, BV)
+def _replay(matrix, keys, updates, decays, entry, count, DK, DV):
+    """Applies the journal's `count` rows from `entry`."""
+    dk, dv = tl.arange(0, matrix.shape[1])[None, :], tl.arange(0, matrix.shape[0])[None, :]
+    for first in range(0, count, TILE):
+        t = first + tl.arange(0, TILE)
+        row = t[:, None]
+        k = tl.load(keys + (entry + row) * DK + dk, (row < count) & (dk < DK), other=0.0)
+        u = tl.load(updates + (entry + row) * DV + dv, (row < count) & (dv < DV), other=0.0)
+        matrix = advanced(matrix, k, tl.trans(u), tl.load(decays + entry + t, t < count, other=0.0))
+    return matrix
+
+
+@triton.jit
+def _save_tail(tails, inputs, source, place, entry, count, HEAD, CONV, BT, BH):
+    """Writes tail number `place`, as tail number `source` is after the journal's `count` rows from `entry`."""
+    back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
+    old, inside = tails + source * (CONV - 1) * HEAD + c, (back < CONV - 1) & (c < HEAD)
+    latest = conv_inputs(inputs + entry * HEAD + c, old, count + back + 1 - CONV, inside, 0, HEAD, HEAD, CONV, 1)
     tl.debug_barrier()  # other threads may still be reading the old tail
-    tl.store(matrices + index * DV * DK + cell, matrix, in_matrix)
-    row = tl.arange(0, tail.shape[0])[:, None]
-    store_rows(tails + index * (CONV - 1) * (2 * DK + DV), tail, row, CONV - 1, 2 * DK + DV, 2 * DK + DV)
+    store_rows(tails + place * (CONV - 1) * HEAD, latest, back, CONV - 1, HEAD, HEAD)
 
 
-@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_rows", "slots"])
+@triton.jit(do_not_specialize=["layer", "layers", "most", "all_rows", "journal_slots", "journal_rows", "slots"])
 def _mix(
-    projected, conv, a_log, dt_bias, norm, out, matrices, tails, of_slot,
-    slots, inputs, keys, updates, decays, layer, layers, most, all_rows, journal_rows, eps,
+    projected, conv, a_log, dt_bias, norm, out, matrices, tails, of_slot, pending,
+    slots, inputs, keys, updates, decays, layer, layers, most, all_rows, journal_slots, journal_rows, eps,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, CONV: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, SPLITS: tl.constexpr, ONE_TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """It changes no state, and fills the journal if there is one. Without `slots` it starts from zeros."""
+    """Without `slots` it starts from zeros, and has no journal."""
     HEAD: tl.constexpr = 2 * DK + DV
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * DK + HEADS * DV
     WIDTH: tl.constexpr = CHANNELS + HEADS * DV + 2 * HEADS
@@ -58,6 +71,12 @@ def _mix(
         cell, in_matrix = _cells(DK, DV, BK, BV)
         matrix = tl.load(matrices + index * DV * DK + cell, in_matrix, other=0.0)
         tail = tails + index * (CONV - 1) * HEAD
+        entry = ((tl.minimum(slot, journal_slots - 1) * layers + layer) * HEADS + head) * journal_rows
+        accepted = tl.load(pending + slot).to(tl.int32)
+        matrix = _replay(matrix, keys, updates, decays, entry, accepted, DK, DV)
+        if accepted > 0:
+            tl.store(matrices + index * DV * DK + cell, matrix, in_matrix)
+        tl.debug_barrier()  # the journal is written again below
     else:
         matrix, tail = tl.zeros((BV, BK), tl.float32), tails
 
@@ -96,7 +115,6 @@ def _mix(
         inverse = tl.where(unspoilt, tl.rsqrt(tl.sum(read * read, 1) / DV + eps), float("nan"))
         store_rows(out, read * inverse[:, None] * scale * z * tl.sigmoid(z), row, stop, DV, HEADS * DV)
         if inputs is not None:
-            entry = ((request * layers + layer) * HEADS + head) * journal_rows
             store_rows(inputs + entry * HEAD, raw_q, row, stop, DK, HEAD)
             store_rows(inputs + entry * HEAD + DK, raw_k, row, stop, DK, HEAD)
             store_rows(inputs + entry * HEAD + 2 * DK, raw_v, row, stop, DV, HEAD)
@@ -107,42 +125,43 @@ def _mix(
             matrix = advanced(matrix, k, u, g)
 
 
-@triton.jit(do_not_specialize=["journal_rows"])
-def _commit(
+@triton.jit(do_not_specialize=["heads", "journal_rows"])
+def _take_snapshots(
     counts, matrices, tails, of_slot, mark_positions, mark_states, slots, lengths, inputs, keys, updates, decays,
-    journal_rows,
+    heads, journal_rows,
     DK: tl.constexpr, DV: tl.constexpr, CONV: tl.constexpr,
     BK: tl.constexpr, BV: tl.constexpr, BT: tl.constexpr, BH: tl.constexpr, MARKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    HEAD: tl.constexpr = 2 * DK + DV
-    head, heads, request = tl.program_id(0), tl.num_programs(0), tl.program_id(1).to(tl.int64)  # heads of all layers
+    """Most steps pass no mark, so a few programs share the `heads` of all layers, and mostly end at once."""
+    request = tl.program_id(1)
     pdl_wait(PDL)
-    count = tl.load(counts + request).to(tl.int32)
-    if count <= 0:
-        return
-    slot = tl.load(slots + request)
+    slot, count = tl.load(slots + request), tl.load(counts + request).to(tl.int32)
     own, length = tl.load(of_slot + slot), tl.load(lengths + slot)
-    entry = (request * heads + head) * journal_rows
     cell, in_matrix = _cells(DK, DV, BK, BV)
-    matrix = tl.load(matrices + (own * heads + head) * DV * DK + cell, in_matrix, other=0.0)
-    tail = tails + (own * heads + head) * (CONV - 1) * HEAD
-    dk, dv = tl.arange(0, BK)[None, :], tl.arange(0, BV)[None, :]
-    back, c = tl.arange(0, BT)[:, None], tl.arange(0, BH)[None, :]
-    done, served = 0, -1
+    stop, served, place = next_save(mark_positions, mark_states, slot, length, own, count, 0, -1, MARKS)
     while served < MARKS:
-        stop, served, place = next_save(mark_positions, mark_states, slot, length, own, count, done, served, MARKS)
-        for first in range(done, stop, TILE):
-            t = first + tl.arange(0, TILE)
-            row = t[:, None]
-            k = tl.load(keys + (entry + row) * DK + dk, (row < stop) & (dk < DK), other=0.0)
-            u = tl.load(updates + (entry + row) * DV + dv, (row < stop) & (dv < DV), other=0.0)
-            matrix = advanced(matrix, k, tl.trans(u), tl.load(decays + entry + t, t < stop, other=0.0))
-        done = stop
-        inside = (back < CONV - 1) & (c < HEAD)
-        latest = conv_inputs(
-            inputs + entry * HEAD + c, tail + c, stop + back + 1 - CONV, inside, 0, HEAD, HEAD, CONV, 1
-        )
-        _save(matrices, tails, place * heads + head, matrix, latest, DK, DV, BK, BV, CONV)
+        for head in range(tl.program_id(0), heads, tl.num_programs(0)):
+            entry = (slot * heads + head) * journal_rows
+            matrix = tl.load(matrices + (own * heads + head) * DV * DK + cell, in_matrix, other=0.0)
+            matrix = _replay(matrix, keys, updates, decays, entry, stop, DK, DV)
+            tl.store(matrices + (place * heads + head) * DV * DK + cell, matrix, in_matrix)
+            _save_tail(tails, inputs, own * heads + head, place * heads + head, entry, stop, 2 * DK + DV, CONV, BT, BH)
+        stop, served, place = next_save(mark_positions, mark_states, slot, length, own, count, stop, served, MARKS)
+
+
+@triton.jit(do_not_specialize=["journal_rows"])
+def _advance_tails(
+    counts, tails, of_slot, pending, slots, inputs, journal_rows,
+    HEAD: tl.constexpr, CONV: tl.constexpr, BT: tl.constexpr, BH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    head, heads, request = tl.program_id(0), tl.num_programs(0), tl.program_id(1)  # heads of all layers
+    pdl_wait(PDL)
+    slot, count = tl.load(slots + request), tl.load(counts + request)
+    if head == 0:
+        tl.store(pending + slot, count)
+    if count > 0:
+        own, entry = tl.load(of_slot + slot) * heads + head, (slot * heads + head) * journal_rows
+        _save_tail(tails, inputs, own, own, entry, count.to(tl.int32), HEAD, CONV, BT, BH)
 
 
 @triton.jit(do_not_specialize_on_alignment=["places", "sources"])
@@ -178,14 +197,14 @@ def _launch(
     out = weights.conv.new_empty(all_rows, shape.value_heads * shape.value_dim)
     cache: tuple[Tensor | None, ...]
     if states and rows:
-        cache = states.matrices, states.tails, states.of_slot, rows.slots.contiguous()
+        cache = states.matrices, states.tails, states.of_slot, states.pending, rows.slots.contiguous()
     else:
-        cache = None, weights.conv.new_zeros(shape.conv_size - 1, shape.head_channels), None, None
+        cache = None, weights.conv.new_zeros(shape.conv_size - 1, shape.head_channels), None, None, None
     _mix[shape.value_heads, requests](
         projected.contiguous(), weights.conv.permute(2, 1, 0).contiguous(),
         weights.a_log, weights.dt_bias, weights.norm, out, *cache, *(journal or [None] * 4),
         layer, states.matrices.shape[1] if states else 1, most, all_rows,
-        journal.decays.shape[3] if journal else 0, weights.eps,
+        len(journal.decays) if journal else 0, journal.decays.shape[3] if journal else 0, weights.eps,
         KEY_HEADS=shape.key_heads, HEADS=shape.value_heads,
         SPLITS=splits, ONE_TILE=journal is not None and most <= TILE.value,
         **_sizes(shape.key_dim, shape.value_dim, shape.conv_size), **pdl_options(out.device),
@@ -205,11 +224,17 @@ def scan_sequences(projected: Tensor, weights: DeltaWeights, sequences: int) -> 
 
 def commit_blocks(counts: Tensor, states: States, rows: Rows, journal: Journal) -> None:
     _, layers, heads, value_dim, key_dim = states.matrices.shape
-    _commit[layers * heads, len(counts)](
-        counts.contiguous(), states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
-        rows.slots.contiguous(), rows.lengths, *journal, journal.decays.shape[3], MARKS=states.mark_states.shape[1],
-        BT=next_power_of_2(states.tails.shape[3]), BH=next_power_of_2(states.tails.shape[4]),
-        **_sizes(key_dim, value_dim, states.tails.shape[3] + 1), **pdl_options(counts.device),
+    counts, slots, journal_rows = counts.contiguous(), rows.slots.contiguous(), journal.decays.shape[3]
+    kept, channels = states.tails.shape[3:]
+    shared = {"BT": next_power_of_2(kept), "BH": next_power_of_2(channels), **pdl_options(counts.device)}
+    _take_snapshots[min(layers * heads, sm_count(counts.device)), len(counts)](
+        counts, states.matrices, states.tails, states.of_slot, states.mark_positions, states.mark_states,
+        slots, rows.lengths, *journal, layers * heads, journal_rows, MARKS=states.mark_states.shape[1],
+        **_sizes(key_dim, value_dim, kept + 1), **shared,
+    )  # fmt: skip
+    _advance_tails[layers * heads, len(counts)](
+        counts, states.tails, states.of_slot, states.pending, slots, journal.inputs, journal_rows,
+        HEAD=channels, CONV=kept + 1, num_warps=2, **shared,
     )  # fmt: skip
 
 
