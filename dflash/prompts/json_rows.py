@@ -8,7 +8,7 @@ from typing import Any
 from dflash.errors import PromptError
 from dflash.prompts.keys import FALLBACK_KEYS, KNOWN_KEYS, PROMPT_KEYS, has_key, plain_key
 from dflash.prompts.messages import is_message
-from dflash.prompts.rows import holds_prompt
+from dflash.prompts.rows import holds_prompt, with_shared_fields
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined have byte-order marks inside
 
@@ -134,8 +134,9 @@ def _sole_object(place: str, value: dict[str, Any], label: str, columns: tuple[s
     elif len(wrapped) > 1:
         raise PromptError(f"{label}, {place}: {' and '.join(map(repr, wrapped))} each hold prompts; keep one list")
     else:
+        beside = {key: part for key, part in value.items() if key != wrapped[0]}
         for number, entry in enumerate(lists[wrapped[0]], 1):
-            yield f"item {number} of {wrapped[0]!r}", entry
+            yield f"item {number} of {wrapped[0]!r}", with_shared_fields(entry, beside)
 
 
 def _pandas_rows(value: dict[str, Any], where: str, is_row: Callable[[Any], bool]) -> list[dict[str, Any]] | None:

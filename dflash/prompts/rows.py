@@ -38,6 +38,8 @@ _NEVER_PROMPT = frozenset(
         *CATEGORY_KEYS,
     )
 )
+# These are part of the question even if they hold only numbers.
+_PART_OF_QUESTION = frozenset((*FALLBACK_KEYS, "context", "choices", "options"))
 
 
 def holds_prompt(row: Any) -> bool:
@@ -46,6 +48,24 @@ def holds_prompt(row: Any) -> bool:
 
 def is_empty(row: Any) -> bool:
     return all(map(is_blank, row.values())) if isinstance(row, Mapping) else is_blank(row)
+
+
+def with_shared_fields(row: Any, wrapper: Mapping[str, Any]) -> Any:
+    """Gives a row the text and the tools that stand beside its list, as in `{"system": ..., "prompts": [...]}`.
+
+    The row's own values win, and nothing is added that would replace its prompt or its labels.
+    """
+    if is_empty(row) or not isinstance(row, str | list | Mapping):
+        return row
+    row = row if isinstance(row, Mapping) else {"prompt": row}
+    excluded = {plain_key(key) for key, value in row.items() if not is_blank(value)}
+    excluded.update(_NEVER_PROMPT, PROMPT_KEYS if has_key(row, PROMPT_KEYS) else _ANY_PROMPT_KEY)
+    shared = {
+        key: value
+        for key, value in wrapper.items()
+        if plain_key(key) not in excluded and (isinstance(value, str) or plain_key(key) in COMPANION_KEYS)
+    }
+    return {**row, **shared}
 
 
 class RowReader:
@@ -93,7 +113,7 @@ class RowReader:
             plain = plain_key(key)
             if plain in used or plain in _NEVER_PROMPT or len(self.unused) == 20 or key in self.unused:
                 continue
-            if _holds_words(value):
+            if _holds_words(value) or (plain in _PART_OF_QUESTION and not is_blank(value)):
                 self.unused.append(key)
 
 

@@ -11,6 +11,8 @@ from dflash.errors import OptionError, PromptError
 
 MAX_BYTES = 2**29  # of a file, and of what it unpacks to
 
+# A line with one or two accents fits several code pages about equally well. The commonest one wins such a tie.
+_WESTERN, _TIE = "Windows-1252", 0.01
 _ENCODING_HINT = "save the file as UTF-8, or name its encoding with encoding (--encoding)"
 
 logger = logging.getLogger("dflash")
@@ -73,8 +75,9 @@ def _detect(data: bytes, label: str) -> str:
     import chardet
 
     # With the DOS, Mac and mainframe code pages as candidates, short Windows-1252 files are often taken for those.
-    found = chardet.detect(
+    found, *others = chardet.detect_all(
         data,
+        ignore_threshold=True,
         max_bytes=len(data),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
         prefer_superset=True,
@@ -85,6 +88,8 @@ def _detect(data: bytes, label: str) -> str:
             f"{label} is not text, but {found['mime_type']}: it is damaged, or in a format that is not read. "
             "Save the prompts as JSONL, CSV, .parquet or .xlsx"
         )
+    if any(other["encoding"] == _WESTERN and other["confidence"] >= found["confidence"] - _TIE for other in others):
+        return _WESTERN
     return found["encoding"] or "utf-8"  # decoding then names the first line that is not text
 
 

@@ -59,3 +59,10 @@ def test_an_encoding_that_cannot_apply_is_refused(read):
     for source in (None, "gsm8k"):
         with pytest.raises(OptionError, match="encoding is for a text file"):
             load_prompts(source, encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "prompt", ["What is a piñata?", "¿Qué año es?", "Où est la crème?", "What is ½ + ¼?"], ids=ascii
+)
+def test_windows_1252_wins_a_tie(read, prompt):
+    assert texts(read("a.txt", prompt.encode("cp1252"))) == [prompt]

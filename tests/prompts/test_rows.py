@@ -152,3 +152,20 @@ def test_prompt_format_keeps_the_system_message_and_tools_unless_it_names_them(r
 def test_a_format_that_cannot_work_is_refused(read, template, error, message):
     with pytest.raises(error, match=message):
         read("a.jsonl", jsonl([{"a": "x", "empty": "", "chat": [user("q")]}]), prompt_format=template)
+
+
+def test_what_stands_beside_a_list_of_prompts_belongs_to_each(read, caplog):
+    rows = ["a", {"question": "b", "System": "Own."}, {}, {"text": "c", "system": None}]
+    beside = {"id": "set", "system": "Shared.", "context": "Doc.", "tools": [LAMP], "instruction": "Translate."}
+    records = read("a.json", json.dumps(beside | {"prompts": rows}))
+    assert records == [
+        PromptRecord(str(number), (system(opening), user(f"Doc.\n\n{question}")), tools=(tool(LAMP),))
+        for number, (opening, question) in enumerate([("Shared.", "a"), ("Own.", "b"), ("Shared.", "c")], 1)
+    ]
+    assert "the text in 'instruction' is not used" in caplog.text
+
+
+@pytest.mark.parametrize("part", [{"input": "1, 2, 3"}, {"context": [1, 2, 3]}, {"choices": ["3", "4"]}], ids=str)
+def test_an_unused_part_of_the_question_is_named_even_if_it_is_only_numbers(read, caplog, part):
+    assert texts(read("a.jsonl", jsonl([{"prompt": "Add them.", "score": "0.5"} | part]))) == ["Add them."]
+    assert f"the text in {next(iter(part))!r} is not used" in caplog.text
