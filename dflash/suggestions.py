@@ -23,6 +23,7 @@ _SAME_NAME = {
     "draft_model": "draft",
     "speculative_model": "draft",
     "target": "model",
+    **dict.fromkeys(("lora", "lora_path", "lora_adapter", "lora_modules", "peft_model"), "adapter"),
     "torch_dtype": "dtype",
     "tp": "tensor_parallel",
     "system_prompt": "system",

@@ -6,17 +6,17 @@ from dataclasses import fields
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from dflash.checks import is_integer
 from dflash.errors import CheckpointError, OptionError, PromptError
 from dflash.models.control_tokens import ControlTokens
-from dflash.models.loading.source import Source
+from dflash.models.loading.source import VOCABULARIES, Source
 from dflash.models.token_bytes import TokenBytes
 from dflash.request import SamplingParams
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -58,7 +58,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, source: Source) -> "Tokenizer":
-        backend = _load_backend(source) if any(source.has(file) for file in _VOCABULARIES) else None
+        backend = _load_backend(source) if any(source.has(file) for file in VOCABULARIES) else None
         ids = [] if backend is None or backend.eos_token_id is None else [backend.eos_token_id]
         for file in filter(source.has, ("config.json", "generation_config.json")):
             config = source.json(file)
@@ -170,7 +170,17 @@ def _load_backend(source: Source) -> Any:
             source.folder, config=config, trust_remote_code=False, local_files_only=True
         )
     except Exception as error:  # the readers behind it raise many kinds
-        raise CheckpointError(f"{source.label}: its tokenizer does not load: {' '.join(str(error).split())}") from None
+        cause = _missing_packages(source) or " ".join(str(error).split())
+        raise CheckpointError(f"{source.label}: its tokenizer does not load: {cause}") from None
+
+
+def _missing_packages(source: Source) -> str | None:
+    """Names what a SentencePiece file needs. Without those, `transformers` tries `tiktoken` and names only that."""
+    installed = {"sentencepiece": is_sentencepiece_available(), "protobuf": is_protobuf_available()}
+    missing = [package for package, found in installed.items() if not found]
+    if not missing or source.has("tokenizer.json") or not source.has("tokenizer.model"):
+        return None
+    return f"it has no tokenizer.json, and reading tokenizer.model needs `pip install {' '.join(missing)}`"
 
 
 def _check_unicode(text: str) -> None:

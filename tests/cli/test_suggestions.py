@@ -93,3 +93,9 @@ def test_other_ways_to_ask_for_none_are_told_how(cli):
     assert "or pass --no-steps" in cli("train", "--steps", "none")[2]
     with pytest.raises(OptionError, match=r"or pass draft=None \(decode plainly\)"):
         Engine(draft=False)
+
+
+def test_a_lora_is_an_adapter(cli):
+    code, _, error = cli("generate", "a", "--lora", "mine")
+    assert code == 2
+    assert "--adapter" in error

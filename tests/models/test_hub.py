@@ -189,3 +189,10 @@ def test_ranks_must_load_one_commit(commits):
     beside(commits[0], None, None)  # that rank has the drafter in a folder
     with pytest.raises(RankError, match=r"different commits of the drafter.*draft_revision"):
         beside(commits[0], "0" * 40, None)
+
+
+def test_a_drafter_that_cannot_be_had_points_to_plain_decoding(hub, commits):
+    PairSpec.read("me/target", None)
+    hub.failure = 503
+    with pytest.raises(CheckpointError, match=r"the drafter me/draft .*503.*--no-draft"):
+        engine()

@@ -125,3 +125,13 @@ def test_refused_calls_name_their_cause_and_leave_running_requests_alone(pair):
     done = drain(engine)
     assert [trace(done[number]) for number in ids] == solo(pair, prompts, params)
     assert_idle(engine)
+
+
+def test_a_sentencepiece_file_names_the_packages_that_it_needs(spare, refusal, monkeypatch):
+    monkeypatch.setattr("dflash.models.tokenizer.is_sentencepiece_available", lambda: False)
+    monkeypatch.setattr("dflash.models.tokenizer.is_protobuf_available", lambda: False)
+    (spare.target / "tokenizer.model").write_bytes(b"\n\x0e\n\x05<unk>")
+    (spare.target / "tokenizer.json").write_text("{")
+    assert "pip install" not in refusal("target")
+    (spare.target / "tokenizer.json").unlink()
+    assert refusal("target").endswith("reading tokenizer.model needs `pip install sentencepiece protobuf`")

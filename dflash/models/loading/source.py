@@ -14,7 +14,7 @@ from dflash.models.loading.hub import HubError, NoRevisionError, NotFoundError, 
 from dflash.models.loading.weight_file import opened, usual_name
 
 CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS = "config.json", "adapter_config.json", "adapter_model.safetensors"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 WEIGHTS = _SINGLE, _INDEX
@@ -22,10 +22,10 @@ _FIRST_FILES = {"target": (CONFIG, ADAPTER_CONFIG), "drafter": (CONFIG,), "adapt
 # A file on the left is not missed if one on the right is there.
 _REPLACED_BY = {
     _SINGLE: (_INDEX,),
-    **dict.fromkeys(_VOCABULARIES, _VOCABULARIES),
+    **dict.fromkeys(VOCABULARIES, VOCABULARIES),
     **dict.fromkeys(("merges.txt", "added_tokens.json", "special_tokens_map.json"), ("tokenizer.json",)),
 }
-_NEEDED = (CONFIG, *WEIGHTS, *_VOCABULARIES, "tokenizer_config.json")
+_NEEDED = (CONFIG, *WEIGHTS, *VOCABULARIES, "tokenizer_config.json")
 
 logger = logging.getLogger("dflash")
 
@@ -62,11 +62,12 @@ class Source:
         self._absent: set[str] = set()
         self._fetching = False  # once a download has worked, nothing is left out for want of an answer
         self._hub_is_down = False
-        self.folder = path if self.local else self._snapshot(Repository(name, revision), _FIRST_FILES[role])
+        self.folder = path if self.local else self._snapshot(Repository(name, revision), role)
         self.commit = None if self.local else self.folder.name  # a snapshot's folder is named after its commit
         self._repository = Repository(name, self.commit)
 
-    def _snapshot(self, repository: Repository, first_files: tuple[str, ...]) -> Path:
+    def _snapshot(self, repository: Repository, role: str) -> Path:
+        first_files = _FIRST_FILES[role]
         cached = next(filter(None, map(repository.cached, first_files)), None)
         if cached and self._will_do(repository, cached):
             return cached.parent
@@ -79,16 +80,19 @@ class Source:
                     f"{self.label} has no revision {repository.revision!r}; give one of its branches, tags or commits"
                 ) from None
             except HubError as error:
-                errors.append(error)
                 if not isinstance(error, NotFoundError):
-                    break
+                    raise self._not_given(file, error, role) from None
+                errors.append(error)
             else:
                 self._fetching = cached is None or folder != cached.parent
                 return folder
-        raise UnavailableError(
-            f"{self.label} is no folder, and the hub did not give its {first_files[0]}: {errors[0]}; "
-            "check the name and the network, and for a private or gated model run `hf auth login`"
-        )
+        raise self._not_given(first_files[0], errors[0], role)
+
+    def _not_given(self, file: str, error: HubError, role: str) -> UnavailableError:
+        advice = "check the name and the network, and for a private or gated model run `hf auth login`"
+        if role == "drafter":
+            advice += ". To decode plainly, pass draft=None (--no-draft)"
+        return UnavailableError(f"{self.label} is no folder, and the hub did not give its {file}: {error}; {advice}")
 
     def _will_do(self, repository: Repository, cached: Path) -> bool:
         """Tells whether the cached file is of the wanted commit, or the hub cannot say which that is."""

@@ -11,7 +11,7 @@ import yaml
 
 from dflash import known
 from dflash.errors import CheckpointError, OptionError
-from dflash.models.loading.source import ADAPTER_CONFIG, CONFIG, WEIGHTS, Source, logger
+from dflash.models.loading.source import ADAPTER_CONFIG, CONFIG, VOCABULARIES, WEIGHTS, Source, logger
 
 _CARD, _GENERATION_CONFIG = "README.md", "generation_config.json"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
@@ -25,6 +25,9 @@ class AdaptedSource(Source):
         self.base, self.adapter = base, adapter
         self.name, self.label, self.local, self.commit = base.name, base.label, base.local, base.commit
         self._tokenizer = adapter if adapter.offers("tokenizer_config.json") else base
+        if self._tokenizer is not base and not any(map(adapter.has, VOCABULARIES)):
+            logger.warning(f"{adapter.label} has tokenizer_config.json but no vocabulary; using the base's tokenizer")
+            self._tokenizer = base
         self.folder = self._tokenizer.folder
 
     def _holder(self, file: str) -> Source:
