@@ -12,6 +12,7 @@ from itertools import product, zip_longest
 from dflash import Engine, SamplingParams
 from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
+from dflash.eval.prompt_tokens import encode_record
 from dflash.models.pair import PairSpec, placement
 from dflash.prompts import load_prompts
 
@@ -30,7 +31,7 @@ def main() -> int:
     options = EngineOptions(given.model, given.draft, speculation="chain", deterministic=given.deterministic)
     pair = PairSpec.read(given.model, given.draft).build(*placement(options))
     records = [record for source in given.prompts for record in load_prompts(source)][: given.limit]
-    prompts = [pair.tokenizer.encode_chat(record.messages) for record in records]
+    prompts = [encode_record(pair.tokenizer, record) for record in records]
     longest, greedy = max(map(len, prompts)) + given.max_tokens, SamplingParams(given.max_tokens)
     seeded = [replace(greedy, temperature=0.7, top_p=0.8, top_k=20, seed=seed) for seed in range(len(prompts))]
 

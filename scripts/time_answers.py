@@ -53,6 +53,7 @@ def peer_speed(job: dict[str, Any]) -> float:
 def main() -> None:
     from dflash import Engine, SamplingParams
     from dflash.config import DEFAULT_TARGET, EngineOptions
+    from dflash.eval.prompt_tokens import encode_record
     from dflash.models.pair import PairSpec
     from dflash.prompts import load_prompts
 
@@ -74,7 +75,7 @@ def main() -> None:
             "device": str(pair.device),
             "dtype": str(pair.dtype).removeprefix("torch."),
             "stops": sorted(pair.tokenizer.eos_ids),
-            "prompts": [pair.tokenizer.encode_chat(record.messages) for record in records],
+            "prompts": [encode_record(pair.tokenizer, record) for record in records],
             "max_tokens": given.max_tokens,
         }
         engine.warm_up()

@@ -16,6 +16,7 @@ from dflash import Completion, Engine, KvCacheConfig, SamplingParams
 from dflash.bench.shapes import shape_spec
 from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
+from dflash.eval.prompt_tokens import encode_record
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.prompts import load_prompts
 
@@ -54,7 +55,7 @@ def main() -> None:
         generator, tokens = random.Random(0), range(pair.target.spec.vocab_size)
         prompts = [generator.choices(tokens, k=given.context) for _ in range(max(given.batches))]
     else:
-        prompts = [pair.tokenizer.encode_chat(record.messages) for record in load_prompts(given.prompts)]
+        prompts = [encode_record(pair.tokenizer, record) for record in load_prompts(given.prompts)]
     print("batch  plain tokens/s  auto tokens/s  ratio  acceptance  mean rows")
     for batch in given.batches:
         work = list(islice(cycle(prompts), batch if given.shape else max(given.least, 4 * batch)))

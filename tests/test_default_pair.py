@@ -2,15 +2,17 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from dflash import Engine, OptionError, SamplingParams, known
+from dflash import Engine, SamplingParams, known
 from dflash.config import DEFAULT_TARGET
 from dflash.eval import evaluate
 from dflash.models.loading.source import Source
 from dflash.prompts import load_prompts
 from dflash.train.options import TrainOptions
+from dflash.train.recipe import with_known_drafter
 from tests.support.peer import PeerJob, run_peer
 
 
@@ -27,9 +29,8 @@ def test_it_fits_in_25_megabytes():
 def test_it_has_a_name_for_other_targets_and_for_training(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert Source("default", "drafter").folder == Path(known.DEFAULT_DRAFTER)
-    assert TrainOptions("prompts.txt", "out", init="auto").init == known.DEFAULT_DRAFTER
-    with pytest.raises(OptionError, match="no drafter is known for me/mine"):
-        TrainOptions("prompts.txt", "out", model="me/mine", init="auto")
+    options = TrainOptions("prompts.txt", "out", init="auto")
+    assert with_known_drafter(options, SimpleNamespace(name=options.model)).init == known.DEFAULT_DRAFTER
 
 
 @pytest.mark.hub

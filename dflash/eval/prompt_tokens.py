@@ -36,6 +36,16 @@ def encode_prompt(
     return tokenizer.encode(messages[0]["content"])
 
 
+def encode_record(
+    tokenizer: Tokenizer, record: PromptRecord, thinking: bool | None = None, raw: bool = False
+) -> list[int]:
+    """Returns the tokens of the record's first turn, with its tools. An error names the record."""
+    try:
+        return encode_prompt(tokenizer, record.messages, record.tools, thinking, raw)
+    except PromptError as error:
+        raise PromptError(f"prompt {record.id!r:.60}: {error}") from None
+
+
 def warn_of_ignored_tools(tokenizer: Tokenizer, records: Sequence[PromptRecord]) -> None:
     """Warns if the chat template drops the tools or the tool calls of these prompts, once for each tokenizer."""
 

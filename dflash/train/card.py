@@ -25,6 +25,13 @@ def model_card(
 ) -> str:
     spec, device = drafter.spec, drafter.fc.weight.device
     target = _code(_name(options.model))
+    target_flags = "--model TARGET"
+    if options.revision:
+        target += f" at {_code(options.revision)}"
+        target_flags += " --revision REVISION"
+    if options.adapter:
+        target += f" with the adapter {_code(_name(options.adapter))}"
+        target_flags += " --adapter ADAPTER"
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     measured = "No prompt was held out, so acceptance was not measured."
     if acceptance is not None:
@@ -48,7 +55,7 @@ def model_card(
 It drafts for that target (hash `{settings["target"]}`), whose embedding and output head it borrows, and writes no
 text alone. The layout is z-lab's `DFlashDraftModel`, in bfloat16.
 
-    dflash generate "Hello" --model TARGET --draft THIS_FOLDER{" --raw" if options.raw else ""}
+    dflash generate "Hello" {target_flags} --draft THIS_FOLDER{" --raw" if options.raw else ""}
 
 {measured}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dflash import checks, known
+from dflash import checks
 from dflash.config import DEFAULT_TARGET, MAX_BATCH, MAX_BLOCK_SIZE, EngineOptions
 from dflash.errors import OptionError
 
@@ -107,10 +107,6 @@ class TrainOptions:
         for name, value in list(vars(self).items()):
             if value is not None or getattr(TrainOptions, name, 0) is not None:
                 checks.store(self, **{name: _checked(name, value)})
-        if self.init == "auto":
-            if (pair := known.by_target(self.model)) is None:
-                raise OptionError(f"no drafter is known for {self.model}: give init (--init) a hub id or a folder")
-            checks.store(self, init=pair.drafter)
         if self.gamma is not None and self.loss != "decay":
             raise OptionError("gamma is for loss='decay' (--loss decay)")
         if self.raw and self.thinking is not None:

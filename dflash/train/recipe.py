@@ -13,6 +13,7 @@ from dflash.models.drafters.export import drafter_config
 from dflash.models.drafters.spec import ARCHITECTURE, DraftSpec, draft_spec
 from dflash.models.loading.checkpoint import load_weights, random_weights
 from dflash.models.loading.source import Source
+from dflash.models.loading.target_source import known_pair
 from dflash.models.rope import without_partial_rope
 from dflash.models.spec import ModelSpec
 from dflash.models.tokenizer import Tokenizer
@@ -23,14 +24,26 @@ _SMALL = 1024  # the widest target that counts as small
 _WIDEST_HEAD = 128  # the published drafters of targets with wider heads have more heads of this width
 
 
-def with_defaults(options: TrainOptions, target: ModelSpec, block_size: int, device: torch.device) -> TrainOptions:
+def with_known_drafter(options: TrainOptions, target: Source) -> TrainOptions:
+    """Replaces `init="auto"` with the drafter that `draft="auto"` would take."""
+    if options.init != "auto":
+        return options
+    if (pair := known_pair(target)) is None:
+        raise OptionError(f"no drafter is known for {options.model}: give init (--init) a hub id or a folder")
+    return replace(options, init=pair.drafter)
+
+
+def with_defaults(
+    options: TrainOptions, base: str, target: ModelSpec, block_size: int, device: torch.device
+) -> TrainOptions:
+    """Fills in the options that are not set. `base` names the target, or its base if the target is an adapter."""
     if device.type != "cuda":
         tokens, anchors, requests = 1024, 64, 64
     elif target.hidden_size <= _SMALL:
         tokens, anchors, requests = 8192, 2048, 1024
     else:
         tokens, anchors, requests = 4096, 512, 256
-    pair = known.by_drafter(options.init) if options.init else known.by_target(options.model)
+    pair = known.by_drafter(options.init) if options.init else known.by_target(base)
     defaults: dict[str, Any] = {
         "thinking": pair.thinking if pair and not options.raw else None,
         "max_batch": requests,

@@ -14,9 +14,9 @@ import torch
 
 from dflash import checks
 from dflash.config import EngineOptions
-from dflash.errors import CheckpointError, OptionError, PromptError
+from dflash.errors import CheckpointError, OptionError
 from dflash.eval.fingerprint import checkpoint_hash
-from dflash.eval.prompt_tokens import encode_prompt, warn_of_ignored_tools
+from dflash.eval.prompt_tokens import encode_record, warn_of_ignored_tools
 from dflash.files import check_writable
 from dflash.models.drafters.export import FILES, save_drafter
 from dflash.models.drafters.spec import ARCHITECTURE
@@ -104,14 +104,11 @@ class _Run:
         tokenizer = Tokenizer.load(source)
         if tokenizer.backend is None:
             raise CheckpointError(f"{source.label} has no tokenizer, and training starts from text")
+        given = recipe.with_known_drafter(given, source)
         self.config, self.draft = recipe.draft_shape(given, target, tokenizer)
-        self.options = options = recipe.with_defaults(given, target, self.draft.block_size, team.device)
+        self.options = options = recipe.with_defaults(given, source.name, target, self.draft.block_size, team.device)
         settings = AnswerSettings(options.raw, options.thinking, options.max_tokens)
-        first = records[0]
-        try:
-            encode_prompt(tokenizer, first.messages, first.tools, options.thinking, options.raw)
-        except PromptError as error:
-            raise PromptError(f"prompt {first.id!r:.60}: {error}") from None
+        encode_record(tokenizer, records[0], options.thinking, options.raw)
         if team.rank == 0 and not options.raw:
             warn_of_ignored_tools(tokenizer, records)
         root = options.answers or options.work / "answers"

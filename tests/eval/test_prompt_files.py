@@ -8,6 +8,7 @@ import pytest
 from dflash import Engine, PromptError, SamplingParams
 from dflash.eval import evaluate, load_run
 from dflash.eval.doctor import diagnose
+from dflash.eval.prompt_tokens import encode_record
 from dflash.prompts import PromptRecord, load_prompts
 from tests.support.oracles import solo, traces
 from tests.support.prompts import TOOL_TEMPLATE, calling, jsonl, result, tool, user
@@ -81,3 +82,9 @@ def test_prompt_format_and_encoding_are_flags_and_config_keys(cli, pair, tmp_pat
     assert load_run(tmp_path / "run.json").requests[0].prompt == "fed\nabé"
     cli(command, *flags, "--prompt-format", r"{x}\n\n{y}", "--encoding", "mac-roman")
     assert load_run(tmp_path / "run.json").requests[0].prompt == "abÇ\n\nfed"
+
+
+def test_a_record_is_encoded_with_its_tools(engine, records):
+    assert encode_record(engine.pair.tokenizer, records[0]) == ids("fadebaecd")
+    with pytest.raises(PromptError, match="prompt '1': it has tools"):
+        encode_record(engine.pair.tokenizer, records[0], raw=True)

@@ -220,6 +220,34 @@ def test_an_adapters_own_tokenizer_and_generation_config_are_used(pair, adapter)
     assert encoded() == ([5, 0], {4})
 
 
+def test_an_adapter_with_no_vocabulary_leaves_the_base_its_tokenizer(pair, adapter, caplog):
+    shutil.copy(pair.target / "tokenizer_config.json", adapter)
+    assert pair.engine(adapter=adapter).pair.tokenizer.encode("fab") == [5, 0, 1]
+    assert "has tokenizer_config.json but no vocabulary" in caplog.text
+
+
+def test_training_follows_an_adapter_or_a_fine_tune_to_its_base(pair, spare, adapter, hub, tmp_path):
+    (prompts := tmp_path / "prompts.txt").write_text("abcdef\nfedcba\n")
+
+    def card(**keys):
+        small = {"steps": 1, "max_tokens": 12, "held_out": 0, "batch_tokens": 32, "batch_anchors": 4}
+        train(prompts=prompts, out=tmp_path / "out", overwrite=True, device="cpu", log=None, **small, **keys)
+        return (tmp_path / "out/README.md").read_text()
+
+    with pytest.raises(OptionError, match=r"no drafter is known for .*--init"):
+        card(model=spare.target, init="auto")
+    hub.publish("Qwen/Qwen3-4B", pair.target)
+    hub.publish("Qwen/Qwen3-4B", pair.target, "v1")
+    hub.publish("z-lab/Qwen3-4B-DFlash-b16", pair.draft)
+    tiny.edit_config(adapter, CONFIG, base_model_name_or_path="Qwen/Qwen3-4B")
+    tiny.edit_config(spare.target, _name_or_path="Qwen/Qwen3-4B")
+    for model in (adapter, spare.target):
+        assert "from `z-lab/Qwen3-4B-DFlash-b16`" in card(model=model, init="auto")
+    assert "| `thinking` | false |" in card(model=adapter)
+    named = card(model="Qwen/Qwen3-4B", revision="v1", adapter=adapter)
+    assert "for `Qwen/Qwen3-4B` at `v1` with the adapter `adapter`" in named
+
+
 def test_an_adapter_names_the_base_whose_drafter_is_taken(pair, adapter, hub):
     tiny.edit_config(adapter, CONFIG, base_model_name_or_path="Qwen/Qwen3-4B")
     hub.publish("Qwen/Qwen3-8B", pair.target)

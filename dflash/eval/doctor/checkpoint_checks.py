@@ -30,7 +30,7 @@ def finite_finding(broken: list[RequestResult], evidence: Evidence) -> Finding:
     """`broken` are the requests that met NaN or infinity live. The checkpoint's fault shows without a cache too."""
     if not broken and not evidence.nonfinite:
         return Finding("finite", "no NaN or infinity in the logits")
-    where = f" in {listed([request.id for request in broken])}" * bool(broken)
+    where = f" in {listed([request.id for request in broken])}" if broken else ""
     if not evidence.nonfinite:
         return Finding("finite", f"NaN or infinity{where}, but not without a cache", "engine")
     role = "target" if "target" in evidence.nonfinite else "drafter"
@@ -49,7 +49,7 @@ def taps_finding(evidence: Evidence) -> Finding:
     best = max(trials, key=lambda taps: (trials[taps].gains, trials[taps].change))
     if not trials[best].gains:
         found = f"none of {len(trials)} neighbours of {own} is significantly better"
-        unsure = "; more prompts would settle that" * (trials[best].change >= WORTHWHILE)
+        unsure = "; more prompts would settle that" if trials[best].change >= WORTHWHILE else ""
         return Finding("taps", f"{found}; the best, {list(best)}, gives {trials[best]}{unsure}")
     advice = (
         f"Set target_layer_ids to {list(best)} in the drafter's config.json, and run the doctor again. "
