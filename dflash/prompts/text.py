@@ -13,6 +13,7 @@ MAX_BYTES = 2**29  # of a file, and of what it unpacks to
 
 # A line with one or two accents fits several code pages about equally well. The commonest one wins such a tie.
 _WESTERN, _TIE = "Windows-1252", 0.01
+_CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # chardet names a byte order only where no mark gave it
 _ENCODING_HINT = "save the file as UTF-8, or name its encoding with encoding (--encoding)"
 
 logger = logging.getLogger("dflash")
@@ -57,8 +58,8 @@ def decode(data: bytes, label: str, encoding: str | None) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise PromptError(f"{label}, line {line}: there is a NUL character. If this is text, {_ENCODING_HINT}")
-    guessed_code_page = encoding is None and not codec.lower().startswith("utf")
-    if guessed_code_page and (sample := re.search(r"[^\0-\x7f]", text)):
+    is_guess = encoding is None and codec.lower() not in _CERTAIN
+    if is_guess and (sample := re.search(r"[^\0-\x7f]", text)):
         excerpt = text[max(sample.start() - 20, 0) : sample.end() + 30]
         logger.warning(f"warning: {label} was read as {codec}, as in {excerpt!r}. If that is wrong, {_ENCODING_HINT}")
     return text
@@ -99,7 +100,7 @@ def _is_mostly_utf8(data: bytes) -> bool:
     chardet misjudges both. It takes valid text that starts with "BM" or "ID3" for an image or a song, and text that
     holds "+AGEAYgBj-" for UTF-7. For one stray byte, it reads a whole file in a code page.
     """
-    if b"\0" in data:  # UTF-16 without a byte-order mark can be valid UTF-8
+    if data.count(b"\0") > 1:  # UTF-16 without a byte-order mark can be valid UTF-8; one NUL is damage
         return False
     valid = data.decode(errors="ignore")
     damaged_bytes = len(data) - len(valid.encode())

@@ -66,3 +66,12 @@ def test_an_encoding_that_cannot_apply_is_refused(read):
 )
 def test_windows_1252_wins_a_tie(read, prompt):
     assert texts(read("a.txt", prompt.encode("cp1252"))) == [prompt]
+
+
+def test_a_nul_does_not_silently_make_a_file_utf16(read, caplog):
+    with pytest.raises(PromptError, match="line 2: there is a NUL"):
+        read("a.txt", "id,prompt\na,Où est la crème brûlée?\0\nb,Why is the café shut?\n")
+    assert texts(read("a.txt", "Où est la crème?".encode("utf-16"))) == ["Où est la crème?"]
+    assert not caplog.text
+    assert texts(read("a.txt", "Où est la crème?".encode("utf-16-be"))) == ["Où est la crème?"]
+    assert "a.txt was read as utf-16-be" in caplog.text
