@@ -1,5 +1,6 @@
 """The configs of published pairs, for timing them with random weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from dflash import checks
@@ -48,11 +49,45 @@ _WINDOWED = {
     "use_sliding_window": True,
     "sliding_window": 4096,
 }
+_QWEN3_8 = _QWEN3_5 | {"num_hidden_layers": 64, "num_attention_heads": 24, "linear_num_value_heads": 48}
+_QWEN3_6_MOE = _QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
 
 
 def _drafter(layers: int, taps: range, mask_token_id: int = 151669, **keys: Any) -> dict[str, Any]:
     own = {"block_size": 16, "mask_token_id": mask_token_id, "target_layer_ids": list(taps)}
     return _QWEN3 | {"architectures": [ARCHITECTURE], "num_hidden_layers": layers, "dflash_config": own} | keys
+
+
+def _dflash2(layers: int, taps: Sequence[int], mask_token_id: int) -> dict[str, Any]:
+    own = {
+        "block_size": 8,
+        "mask_token_id": mask_token_id,
+        "target_layer_ids": list(taps),
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    }
+    return _QWEN3 | {
+        "architectures": ["DFlash2DraftModel"],
+        "vocab_size": 248320,
+        "num_hidden_layers": layers,
+        "max_position_embeddings": 262144,
+        "rope_theta": 10_000_000,
+        "layer_types": ["sliding_attention"] * layers,
+        "use_sliding_window": True,
+        "sliding_window": 2048,
+        "is_causal": False,
+        "dflash_config": own,
+    }
 
 
 # The target, its drafter, and the widths of both.
@@ -78,6 +113,16 @@ _SHAPES: dict[str, tuple[dict[str, Any], ...]] = {
         _QWEN3_MOE,
         _drafter(8, range(1, 46, 11), num_key_value_heads=4),
         {"hidden_size": 2048, "intermediate_size": 6144},
+    ),
+    "qwen3.8-27b": (
+        _QWEN3_8,
+        _dflash2(5, range(5, 62, 14), 248070),
+        {"hidden_size": 5120, "intermediate_size": 17408, "tie_word_embeddings": False},
+    ),
+    "qwen3.6-35b-a3b": (
+        _QWEN3_6_MOE,
+        _dflash2(6, (1, 6, 11, 16, 22, 27, 32, 37), 248077),
+        {"hidden_size": 2048, "intermediate_size": 6144, "tie_word_embeddings": False},
     ),
 }
 

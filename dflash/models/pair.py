@@ -11,6 +11,7 @@ from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.spec import DraftSpec, draft_spec
 from dflash.models.linear import Linear
 from dflash.models.loading.checkpoint import load_weights, random_weights, stored_tensors
+from dflash.models.loading.even_routing import even_out_routing
 from dflash.models.loading.lora import Adapter
 from dflash.models.loading.slices import Shard
 from dflash.models.loading.source import Source
@@ -120,6 +121,8 @@ class PairSpec:
                 random_weights(module, own, device, seed)
             if module is drafter and drafter and source:
                 _check_token_maps(drafter, source.label)
+        if self.target.experts and not self.target_source:
+            even_out_routing(target, drafter)
         if drafter:
             drafter.freeze()
         if device.type == "cpu":

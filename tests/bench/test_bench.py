@@ -11,9 +11,11 @@ import torch
 from dflash import Engine
 from dflash.bench import limits, shapes, steps
 from dflash.models.drafters.dflash import Drafter
+from dflash.models.loading.checkpoint import random_weights
 from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
+from dflash.ops.attention import Mask
 from tests.support.families import write_family
 
 # The tiny pair, in float32. A target layer: q 64, k 32 and v 32 from 32; o 32 from 64; three of 48 by 32.
@@ -66,6 +68,48 @@ def test_the_shape_with_experts():
     with torch.device("meta"):
         target = Target(spec.target)
     assert sum(weight.numel() for weight in target.parameters()) == 30_532_122_624
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("qwen3.8-27b", [26_895_998_464, 1_924_404_480]), ("qwen3.6-35b-a3b", [34_660_610_688, 526_251_520])],
+)
+def test_the_shapes_with_dflash_2(name, sizes):
+    spec = shapes.shape_spec(name)
+    assert [sum(weight.numel() for weight in model.parameters()) for model in spec.on_meta()] == sizes
+    assert (spec.draft.block_size, set(spec.draft.masks)) == (8, {Mask(False, window=2048)})
+
+
+def test_the_help_names_every_shape(cli):
+    words = cli("bench", "--help")[1].replace(",", " ").replace(". ", " ").replace(".\n", " ").split()
+    assert set(shapes.SHAPE_NAMES) <= set(words)
+
+
+def narrow_spec(monkeypatch, name):
+    """Two layers of a published shape, at a small width."""
+    target, draft = shapes.shape_configs(name)
+    widths = {"hidden_size": 256, "intermediate_size": 128, "vocab_size": 4000, "num_attention_heads": 8}
+    target |= {"num_hidden_layers": 2, "moe_intermediate_size": 8, "full_attention_interval": 2}
+    target |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    draft["dflash_config"] = draft["dflash_config"] | {"mask_token_id": 5, "target_layer_ids": [0]}
+    monkeypatch.setitem(shapes._SHAPES, "narrow", (target, draft, widths))
+    return shapes.shape_spec("narrow")
+
+
+@pytest.mark.parametrize("name", ["qwen3-30b-a3b", "qwen3.6-35b-a3b"])
+def test_a_shape_touches_as_many_experts_as_uniform_choices(bench, monkeypatch, name):
+    experts = narrow_spec(monkeypatch, name).target.experts
+    (result,) = bench("--shape", "narrow", "--batch", 2, models=["--device", "cpu"])[3]
+    uniform = experts.count * (1 - (1 - experts.top / experts.count) ** (2 * result["rows"]))
+    assert result["experts_touched"] == pytest.approx(uniform, rel=0.06)
+
+
+def test_a_dense_shape_keeps_its_plain_random_weights(monkeypatch):
+    spec, cpu = narrow_spec(monkeypatch, "qwen3-4b"), torch.device("cpu")
+    pair = spec.build(torch.float32, cpu)
+    for built, empty, seed in zip((pair.target, pair.drafter), spec.on_meta(), (1, 0), strict=True):
+        plain = random_weights(empty, torch.float32, cpu, seed)
+        torch.testing.assert_close(built.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
 def test_the_floor_counts_the_experts_touched_and_the_recurrent_state(bench, tmp_path):

@@ -17,7 +17,7 @@ from dflash.files import check_writable, write_atomically
 if TYPE_CHECKING:
     from dflash.bench.steps import StepTiming
 
-_SHAPES = "qwen3-4b, qwen3-8b, qwen3.5-4b, qwen3.5-9b or qwen3-30b-a3b"
+_SHAPES = "qwen3-4b, qwen3-8b, qwen3.5-4b, qwen3.5-9b, qwen3.8-27b, qwen3-30b-a3b or qwen3.6-35b-a3b"
 _FLAGS = (
     Flag("shape", TEXT, f"Random weights of a published size, in place of --model and --draft: {_SHAPES}."),
     Flag("batch", INTEGER, "Batch sizes, such as 1,32. Default: 1.", many=True),
