@@ -22,7 +22,7 @@ from dflash.request import SamplingNeeds
 from dflash.runner.memory import MemoryPlan
 from dflash.runner.pending import Contained
 from dflash.scheduler.request import Request
-from dflash.speculation.policy import SpeculationPolicy
+from dflash.speculation.policy import Load, SpeculationPolicy
 from dflash.speculation.shapes import StepShape
 
 _CALLS = "the engine's calls, prompts or params"
@@ -34,14 +34,15 @@ class FirstRanksPolicy:
     def __init__(self, own: SpeculationPolicy, shapes: tuple[StepShape, ...], hosts: Hosts) -> None:
         self.own, self._shapes, self._hosts = own, shapes, hosts
 
-    def choose(self, bucket: int) -> StepShape:
-        return self._shapes[self._hosts.numbers("the batch", bucket, self._shapes.index(self.own.choose(bucket)))[0]]
+    def choose(self, load: Load) -> StepShape:
+        own = self._shapes.index(self.own.choose(load))
+        return self._shapes[self._hosts.numbers("the batch", load.bucket, own)[0]]
 
-    def likely(self, bucket: int) -> list[StepShape]:
-        return self._hosts.objects("the warm-up", bucket, self.own.likely(bucket))[0]
+    def likely(self, load: Load) -> list[StepShape]:
+        return self._hosts.objects("the warm-up", load.bucket, self.own.likely(load))[0]
 
-    def record_time(self, bucket: int, shape: StepShape, seconds: float) -> None:
-        self.own.record_time(bucket, shape, seconds)
+    def record_time(self, load: Load, shape: StepShape, seconds: float) -> None:
+        self.own.record_time(load, shape, seconds)
 
     def record_acceptance(self, shape: StepShape, counts: np.ndarray, paths: np.ndarray) -> None:
         self.own.record_acceptance(shape, counts, paths)

@@ -13,6 +13,7 @@ from dflash.runner.step import StepResult
 from dflash.runner.transfer import Download
 from dflash.sampling.sampler import Logprobs
 from dflash.scheduler.request import NewTokens, Request
+from dflash.speculation.policy import Load
 from dflash.speculation.shapes import StepShape
 
 Contained = tuple[type[Exception], ...]
@@ -48,6 +49,7 @@ class PendingStep:
     download: Download
     shape: StepShape
     timer: DeviceTimer | None = None  # if the policy has shapes to choose among
+    load: Load | None = None  # of a decode step
 
     def new_tokens(self, result: StepResult[np.ndarray]) -> Iterator[tuple[Request, NewTokens]]:
         counts, tokens, nonfinite = result.counts.tolist(), result.tokens.tolist(), result.nonfinite_drafts.tolist()

@@ -30,7 +30,7 @@ from dflash.sampling.sampler import Sampler
 from dflash.scheduler.kv_cache_manager import KVCacheManager
 from dflash.scheduler.output import Admission, Chunk, SchedulerOutput
 from dflash.scheduler.request import NewTokens, Request
-from dflash.speculation.policy import SpeculationPolicy
+from dflash.speculation.policy import Load, SpeculationPolicy
 from dflash.speculation.proposer import ProposerResources
 from dflash.speculation.shapes import PLAIN, StepShape
 
@@ -125,9 +125,9 @@ class ModelRunner:
     def wait_for(self, pending: PendingStep) -> Iterable[tuple[Request, NewTokens]]:
         """Waits for a pass, tells the policy how it went, and returns each request's tokens."""
         result = pending.download.wait()
-        if pending.timer:
+        if pending.timer and pending.load:
             real = len(pending.requests)
-            self.policy.record_time(len(result.counts), pending.shape, pending.timer.seconds())
+            self.policy.record_time(pending.load, pending.shape, pending.timer.seconds())
             self.policy.record_acceptance(pending.shape, result.counts[:real], result.path[:real])
         return pending.new_tokens(result)
 
@@ -135,11 +135,11 @@ class ModelRunner:
         """Captures the graphs and times the steps, largest first, so that the smaller ones reuse that memory."""
         with self._on_device():
             for bucket in reversed(buckets(self.max_batch)):
-                padding = [self._dummy_slot] * bucket
-                for shape in reversed(self.policy.likely(bucket)):
+                padding, load = [self._dummy_slot] * bucket, Load.of(bucket, 0, needs)
+                for shape in reversed(self.policy.likely(load)):
                     self._run_decode(padding, shape, needs, 0)  # a graph's first replay is slow
                     if len(self.shapes) > 1 and (timer := self._run_decode(padding, shape, needs, 0)[1]):
-                        self.policy.record_time(bucket, shape, timer.seconds())
+                        self.policy.record_time(load, shape, timer.seconds())
             for size in reversed(self.prefill_sizes):
                 self._run_prefill([], size, needs)
 
@@ -214,10 +214,11 @@ class ModelRunner:
     def _decode(self, requests: list[Request]) -> PendingStep:
         bucket = bucket_for(len(requests), self.max_batch)
         slots = [request.slot for request in requests] + [self._dummy_slot] * (bucket - len(requests))
-        shape = self.policy.choose(bucket) if len(self.shapes) > 1 else self.shapes[0]
         needs = SamplingNeeds.union(request.needs for request in requests)
+        load = Load.of(bucket, sum(request.length for request in requests), needs)
+        shape = self.policy.choose(load) if len(self.shapes) > 1 else self.shapes[0]
         result, timer = self._run_decode(slots, shape, needs, max(request.capacity for request in requests))
-        return PendingStep(list(requests), Download(result), shape, timer)
+        return PendingStep(list(requests), Download(result), shape, timer, load)
 
     def _run_decode(
         self, slots: list[int] | list[int | None], shape: StepShape, needs: SamplingNeeds, max_keys: int

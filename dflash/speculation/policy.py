@@ -1,22 +1,43 @@
 """The speculation policy, which chooses each step's shape. It holds no tensors."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from dflash.request import SamplingNeeds
 from dflash.speculation.shapes import StepShape, shapes_at
+
+_SHORT_CONTEXT = 1024  # tokens
+
+
+class Load(NamedTuple):
+    """What decides a step's time, apart from its shape."""
+
+    bucket: int  # the size of the batch, with its padding
+    context_class: int  # 0 for short contexts, and one more for each doubling
+    needs: SamplingNeeds
+
+    @classmethod
+    def of(cls, bucket: int, context_tokens: int, needs: SamplingNeeds) -> "Load":
+        """`context_tokens` is the sum over the batch's requests."""
+        return cls(bucket, (context_tokens // (bucket * _SHORT_CONTEXT)).bit_length(), needs)
+
+    def distance(self, other: "Load") -> tuple[int, int]:
+        """Sampling counts before context, because it changes more how the shapes compare."""
+        other_needs = sum(mine != theirs for mine, theirs in zip(self.needs, other.needs, strict=True))
+        return other_needs, abs(self.context_class - other.context_class)
 
 
 class SpeculationPolicy(Protocol):
-    """A `bucket` is the size of a step's batch, with its padding."""
+    def choose(self, load: Load) -> StepShape: ...
 
-    def choose(self, bucket: int) -> StepShape: ...
-
-    def likely(self, bucket: int) -> list[StepShape]:
+    def likely(self, load: Load) -> list[StepShape]:
         """Lists the shapes whose graphs are worth capturing ahead of time."""
 
-    def record_time(self, bucket: int, shape: StepShape, seconds: float) -> None:
+    def record_time(self, load: Load, shape: StepShape, seconds: float) -> None:
         """Learns how long a step took on the device. Steps are timed only where there are several shapes."""
 
     def record_acceptance(self, shape: StepShape, counts: np.ndarray, paths: np.ndarray) -> None:
@@ -36,56 +57,100 @@ _UNTIMED_PENALTY = 1.05
 _DRAFTER_SHARE = 0.2  # of the target's work on the same rows
 
 
+@dataclass
+class _Probes:
+    """Counts the device's seconds under one kind of load, of which probes may take a share."""
+
+    last_run: list[float]  # by size
+    clock: float = 0.0
+
+
+@dataclass
+class _Timings:
+    """A step's seconds under one load, by size."""
+
+    probes: _Probes  # shared by the loads that differ only in their bucket
+    captured: set[int]  # the sizes that have a graph; shared by the loads that differ only in their context
+    seconds: dict[int, float] = field(default_factory=dict)  # measured, or borrowed from another load
+    measured: set[int] = field(default_factory=set)
+    lenders_costs: list[float] = field(default_factory=list)  # of every size under that other load
+
+    def record(self, size: int, seconds: float) -> None:
+        """The moving average is asymmetric, because noise only adds time.
+
+        Each borrowed timing is scaled as the nearest measured one was. Left as they were, all of them would look cheap
+        under a heavier load, and be tried one after another.
+        """
+        old = self.seconds[size] if size in self.measured else seconds
+        self.seconds[size] = old + (seconds - old) / 2 if seconds < old else old + min(seconds - old, old / 2) / 4
+        self.measured.add(size)
+        self.captured.add(size)
+        self.probes.clock += seconds
+        for borrowed in self.seconds.keys() - self.measured:
+            near = min(self.measured, key=lambda other: abs(other - borrowed))
+            self.seconds[borrowed] = self.lenders_costs[borrowed] * self.seconds[near] / self.lenders_costs[near]
+
+
 class AdaptivePolicy:
     """Chooses the tree size that gives the most tokens a second. A `size` here is an index into `shapes`.
 
-    A size's cost is timed on the device, for each batch bucket. Its gain comes from recent steps: the first rows of a
-    tree or a chain are a smaller one, so a step also tells what each smaller size would have emitted.
+    A size's cost is timed on the device, for each load; a new load starts from the timings of the nearest known one.
+    A size's gain comes from recent steps: the first rows of a tree or a chain are a smaller one, so a step also tells
+    what each smaller size would have emitted.
     """
 
     def __init__(self, shapes: tuple[StepShape, ...], draft_rows: int, on_gpu: bool) -> None:
         self.shapes, self._draft_rows = shapes, draft_rows
         self._free_rows = 350 if on_gpu else 16  # these cost as much as reading the weights
         self._capture_seconds = 0.25 if on_gpu else 0.0
-        self.seconds: dict[int, dict[int, float]] = {}  # by bucket and size
-        self._clock = 0.0
-        self._last_run = [0.0] * len(shapes)
+        self.timings: dict[Load, _Timings] = {}
+        self._probes: dict[tuple[int, SamplingNeeds], _Probes] = defaultdict(lambda: _Probes([0.0] * len(shapes)))
+        self._captured: dict[tuple[int, SamplingNeeds], set[int]] = defaultdict(set)
         # The tokens that each size adds to the one below, summed over recent steps, and those steps' weight.
         self._extra, self._weight = np.zeros(len(shapes)), np.zeros(len(shapes))
         self._extra[1:2], self._weight[1:2] = _FIRST_DRAFT * _PRIOR_WEIGHT, _PRIOR_WEIGHT
 
-    def choose(self, bucket: int) -> StepShape:
-        timed = self.seconds.get(bucket, {})
-        costs, rates = self._costs_and_rates(bucket)
+    def choose(self, load: Load) -> StepShape:
+        timings = self._timings_of(load)
+        costs, rates = self._costs_and_rates(load.bucket, timings)
         size = rates.index(max(rates))
-        if timed:
+        if timings.seconds:
             # Plain decoding is the baseline for all other sizes, so it is timed first.
-            size = self._probe_or_keep(size, timed, costs, rates) if 0 in timed else 0
-        self._last_run[size] = self._clock
+            size = self._probe_or_keep(size, timings, costs, rates) if 0 in timings.seconds else 0
+        timings.probes.last_run[size] = timings.probes.clock
         return self.shapes[size]
 
-    def _probe_or_keep(self, best: int, timed: dict[int, float], costs: list[float], rates: list[float]) -> int:
+    def _probe_or_keep(self, best: int, timings: _Timings, costs: list[float], rates: list[float]) -> int:
         """Only a step that drafts can tell that drafting pays again, and only a step that runs renews its cost."""
-        above = min((other for other in timed if other > best), default=best + 1)
+        captured, probes = timings.captured, timings.probes
+        above = min((other for other in captured if other > best), default=best + 1)
         for other in (above, best + 1, best - 1):
             if 0 <= other < len(rates):
                 loss = costs[other] * max(1 - rates[other] / rates[best], _LEAST_LOSS)
-                if other not in timed and (best > 0 or above in timed):
+                if other not in captured and (best > 0 or above in captured):
                     loss += self._capture_seconds
-                if (self._clock - self._last_run[other]) * _PROBE_SHARE >= loss:
+                if (probes.clock - probes.last_run[other]) * _PROBE_SHARE >= loss:
                     return other
         return best
 
-    def likely(self, bucket: int) -> list[StepShape]:
-        _, rates = self._costs_and_rates(bucket)
+    def likely(self, load: Load) -> list[StepShape]:
+        _, rates = self._costs_and_rates(load.bucket, self._timings_of(load))
         return [self.shapes[size] for size, rate in enumerate(rates) if size == 0 or rate > 0.85 * max(rates)]
 
-    def record_time(self, bucket: int, shape: StepShape, seconds: float) -> None:
-        """The moving average is asymmetric, because noise only adds time."""
-        timed, size = self.seconds.setdefault(bucket, {}), self.shapes.index(shape)
-        old = timed.get(size, seconds)
-        timed[size] = old + (seconds - old) / 2 if seconds < old else old + min(seconds - old, old / 2) / 4
-        self._clock += seconds
+    def record_time(self, load: Load, shape: StepShape, seconds: float) -> None:
+        self._timings_of(load).record(self.shapes.index(shape), seconds)
+
+    def _timings_of(self, load: Load) -> _Timings:
+        if timings := self.timings.get(load):
+            return timings
+        timings = _Timings(self._probes[load.context_class, load.needs], self._captured[load.bucket, load.needs])
+        if known := [other for other, own in self.timings.items() if other.bucket == load.bucket and own.measured]:
+            lender = self.timings[min(known, key=load.distance)]
+            timings.seconds = dict(lender.seconds)
+            guesses, _ = self._costs_and_rates(load.bucket, lender)
+            timings.lenders_costs = [lender.seconds.get(size, guess) for size, guess in enumerate(guesses)]
+        self.timings[load] = timings
+        return timings
 
     def record_acceptance(self, shape: StepShape, counts: np.ndarray, paths: np.ndarray) -> None:
         self._extra *= _DECAY
@@ -96,9 +161,9 @@ class AdaptivePolicy:
             self._extra[: size + 1] += np.diff([0, *emitted])
             self._weight[: size + 1] += len(counts)
 
-    def _costs_and_rates(self, bucket: int) -> tuple[list[float], list[float]]:
+    def _costs_and_rates(self, bucket: int, timings: _Timings) -> tuple[list[float], list[float]]:
         """Returns, for each size that this bucket may use, the seconds of a step and a request's tokens a second."""
-        timed = self.seconds.get(bucket, {})
+        timed, captured = timings.seconds, timings.captured
         work = [self._work(bucket, shape) for shape in shapes_at(bucket, self.shapes)]
         seen, weights = self._extra.tolist(), self._weight.tolist()
         costs, rates, tokens, extra = [], [], 1.0, 0.0
@@ -109,8 +174,11 @@ class AdaptivePolicy:
                 guess = extra * _GROWTH[min(size - 2, len(_GROWTH) - 1)]
                 extra = (seen[size] + _PRIOR_WEIGHT * guess) / (weights[size] + _PRIOR_WEIGHT)
             tokens += extra
-            costs.append(timed.get(size) or _interpolate(timed, work, size))
-            rates.append(tokens / costs[-1])
+            cost = timed.get(size) or _interpolate(timed, work, size)
+            if size in timed and size not in captured:  # borrowed, and not worth a capture for a small gain
+                cost *= _UNTIMED_PENALTY
+            costs.append(cost)
+            rates.append(tokens / cost)
         return costs, rates
 
     def _work(self, bucket: int, shape: StepShape) -> float:

@@ -140,7 +140,8 @@ def test_auto_learns_from_the_steps_that_it_runs(pair):
     (out,) = engine.generate(PROMPTS[:1], SamplingParams(max_tokens=120))
     assert out.token_ids == plain(pair.target, PROMPTS[0], 120)
     policy = engine.core.runner.policy
-    assert {policy.shapes[size].rows - 1 for size in policy.seconds[1]} >= set(out.drafted)
+    (timings,) = policy.timings.values()
+    assert {policy.shapes[size].rows - 1 for size in timings.measured} >= set(out.drafted)
 
 
 def test_a_drafter_of_nan_under_a_tree_is_counted(pair):

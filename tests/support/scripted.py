@@ -42,13 +42,13 @@ class ScriptedPolicy:
         self.shapes, self._steps = shapes, cycle(self._sizes or range(len(shapes)))
         return self
 
-    def choose(self, bucket):
+    def choose(self, load):
         return self.shapes[next(self._steps)]
 
-    def likely(self, bucket):
+    def likely(self, load):
         return list(self.shapes)
 
-    def record_time(self, bucket, shape, seconds):
+    def record_time(self, load, shape, seconds):
         pass
 
     def record_acceptance(self, shape, counts, paths):
