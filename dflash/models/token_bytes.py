@@ -5,6 +5,7 @@ fallback, one incomplete character also spoils the whole run of bytes before it.
 """
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -30,6 +31,9 @@ class TokenBytes:
     def in_text(self, token: int, first: bool = False) -> bytes:
         """Returns what a token adds to a text, or with `first` to an empty one. A special token adds nothing."""
         return self._cached(token, first)
+
+    def any_has_text(self, tokens: Iterable[int]) -> bool:
+        return self._backend is not None and any(map(self.in_text, tokens))
 
     def shown(self, token: int) -> bytes:
         """Returns a spelling for every token, as log-probabilities need."""

@@ -53,13 +53,11 @@ class PendingStep:
 
     def new_tokens(self, result: StepResult[np.ndarray]) -> Iterator[tuple[Request, NewTokens]]:
         counts, tokens, nonfinite = result.counts.tolist(), result.tokens.tolist(), result.nonfinite_drafts.tolist()
+        drafted, report = self.shape.rows - 1, result.logprobs
         for row, request in enumerate(self.requests):
             if request is not None:
-                logprobs = _logprobs(result.logprobs, row, counts[row], request.params.logprobs)
-                yield (
-                    request,
-                    NewTokens(tokens[row][: counts[row]], self.shape.rows - 1, bool(nonfinite[row]), logprobs),
-                )
+                logprobs = _logprobs(report, row, counts[row], request.params.logprobs) if report else []
+                yield request, NewTokens(tokens[row][: counts[row]], drafted, bool(nonfinite[row]), logprobs)
 
 
 class FailedStep(NamedTuple):
@@ -74,8 +72,8 @@ class Launched(NamedTuple):
     failed: list[FailedStep]
 
 
-def _logprobs(report: Logprobs[np.ndarray] | None, row: int, count: int, top: int | None) -> list[TokenLogprobs]:
-    if report is None or top is None:
+def _logprobs(report: Logprobs[np.ndarray], row: int, count: int, top: int | None) -> list[TokenLogprobs]:
+    if top is None:
         return []
     chosen = report.chosen[row, :count].tolist()
     values, tokens = report.top[row, :count, :top].tolist(), report.top_tokens[row, :count, :top].tolist()

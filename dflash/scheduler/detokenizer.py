@@ -32,7 +32,7 @@ class Detokenizer:
         self._stops = {*stops, *map(self._with_stand_ins, stops)}
         self._longest = max(map(len, stops), default=0)
         ending = b"".join(map(spelling.in_text, prompt[-_LONGEST_CHARACTER:]))
-        self.start = TextState(_decode(ending, final=False)[1], is_first=not any(map(spelling.in_text, prompt)))
+        self.start = TextState(_decode(ending, final=False)[1], is_first=not spelling.any_has_text(prompt))
 
     def _with_stand_ins(self, stop: str) -> str:
         for token, stand_in in self._stand_ins.items():

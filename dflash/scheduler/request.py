@@ -82,7 +82,7 @@ class Request:
     @property
     def length(self) -> int:
         """The tokens that the caches hold after prefill, as far as the host knows: all but the anchor."""
-        return len(self.prompt) + max(0, len(self.tokens) - 1)
+        return len(self.prompt) + len(self.tokens) - 1 if self.tokens else len(self.prompt)
 
     @property
     def max_length(self) -> int:
@@ -113,7 +113,8 @@ class Request:
                 reason = "length"
                 break
         gained = len(self.tokens) - before.tokens
-        self.logprobs += new.logprobs[:gained]
+        if new.logprobs:
+            self.logprobs += new.logprobs[:gained]
         if before.tokens and gained:  # the first token comes from prefill, which is no verify step
             self.emitted.append(gained)
             self.drafted.append(new.drafted)
