@@ -6,9 +6,10 @@ import weakref
 import pytest
 import torch
 
-from dflash import DFlashError, Engine, KvCacheConfig, OptionError, PromptError, SamplingParams
+from dflash import Engine, KvCacheConfig, OptionError, PromptError, SamplingParams
 from dflash.config import EngineOptions
 from dflash.models.target import Target
+from dflash.runner.memory import DoesNotFitError
 from tests.support.cramped import LONGEST, PAGE, with_room
 from tests.support.oracles import assert_idle, drain, plain, preempt, solo, trace, traces
 from tests.support.tiny import random_prompts
@@ -63,10 +64,10 @@ def test_a_constructor_that_fails_keeps_nothing(pair, monkeypatch, fault):
 
     monkeypatch.setattr(Target, "__init__", lambda self, spec: built.append(weakref.ref(self)) or build(self, spec))
     monkeypatch.setattr("dflash.runner.runner.target_cache", no_memory)
-    with pytest.raises(DFlashError) as kept:
+    with pytest.raises(OptionError) as kept:
         pair.engine(kv_cache=KvCacheConfig(max_bytes=2**60 if fault == "too large" else None))
     gc.collect()
-    assert kept.type is OptionError
+    assert kept.type is (DoesNotFitError if fault == "too large" else OptionError)
     assert [target() for target in built] == [None]
 
 
