@@ -76,6 +76,8 @@ class Answer:
         if completion := pieces[-1].completion:
             self._done[index] = completion
             choice["finish_reason"] = completion.finish_reason
+            if request.return_emitted:
+                choice |= {name: getattr(completion, name) for name in ("emitted", "drafted", "nonfinite_drafts")}
         return choice
 
     def _usage(self) -> dict[str, Any]:

@@ -20,7 +20,8 @@ MAX_STOPS, MAX_STOP_CHARS, MAX_STOP_TOKENS = 32, 256, 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _SAMPLING = tuple(option.name for option in fields(SamplingParams) if option.name != "logprobs")
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-_SHARED = (*_SAMPLING, *_LABELS, "model", "n", "stream", "stream_options", "logprobs", "return_token_ids")
+_RETURNS = ("return_token_ids", "return_emitted")
+_SHARED = (*_SAMPLING, *_LABELS, *_RETURNS, "model", "n", "stream", "stream_options", "logprobs")
 _CHAT = (*_SHARED, "messages", "max_completion_tokens", "top_logprobs", "chat_template_kwargs")
 # What is not supported, with the values that ask for nothing. Null always is one.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -52,6 +53,7 @@ class ApiRequest:
     stream: bool
     include_usage: bool
     return_token_ids: bool
+    return_emitted: bool
 
 
 def parse_request(content: bytes, chat: bool, model: str, defaults: Mapping[str, Any]) -> ApiRequest:
@@ -66,7 +68,7 @@ def parse_request(content: bytes, chat: bool, model: str, defaults: Mapping[str,
     if not isinstance(template_kwargs, dict):
         raise ApiError("chat_template_kwargs must be a JSON object", "chat_template_kwargs")
     stream_options = _entries(body.get("stream_options", {}), "stream_options", ["include_usage"])
-    flags = _flag(body, "stream"), _flag(stream_options, "include_usage"), _flag(body, "return_token_ids")
+    flags = _flag(body, "stream"), _flag(stream_options, "include_usage"), *(_flag(body, name) for name in _RETURNS)
     return ApiRequest(chat, prompts, template_kwargs, _params(body, chat, defaults), n, *flags)
 
 

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from itertools import product
+from operator import itemgetter
 
 import pytest
 from openai.types import Completion
@@ -112,6 +113,17 @@ def test_a_stream_equals_the_whole_answer(server):
         spelled = [entry["bytes"] for one in own for entry in one["logprobs"]["content"]]
         assert spelled == [entry["bytes"] for entry in choice["logprobs"]["content"]]
     assert not any("usage" in chunk for chunk in streamed(server, CHAT, HELLO))
+
+
+def test_each_choice_tells_what_its_steps_emitted(server, engine):
+    done = engine.generate(["hi", "aaaaaaaa"], SamplingParams(max_tokens=40))
+    expected = [(one.emitted, one.drafted, 0) for one in done]
+    steps = itemgetter("emitted", "drafted", "nonfinite_drafts")
+    body = {"prompt": ["hi", "aaaaaaaa"], "max_tokens": 40, "return_emitted": True}
+    assert list(map(steps, choices(server, TEXT, body))) == expected
+    ends = [one for chunk in streamed(server, TEXT, body) for one in chunk["choices"] if "emitted" in one]
+    assert list(map(steps, sorted(ends, key=itemgetter("index")))) == expected
+    assert "emitted" not in choices(server, CHAT, HELLO)[0]
 
 
 def test_stops(server, engine):
