@@ -19,3 +19,7 @@ class CheckpointError(DFlashError):
 
 class RankError(DFlashError):
     """Under `torchrun`: the ranks' calls disagree, or another rank has failed, ended or stopped answering."""
+
+
+class InternalError(DFlashError):
+    """The engine failed on a request that was sound, as when the device runs out of memory."""

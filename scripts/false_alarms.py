@@ -15,6 +15,8 @@ from dflash import Engine, SamplingParams
 from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval import Run, check, evaluate
+from dflash.eval.pairing import pair_requests
+from dflash.eval.run import shared_length
 from dflash.eval.run_file import FORMAT_VERSION
 from dflash.eval.settings import deterministic_if_possible
 from dflash.files import write_atomically
@@ -47,6 +49,17 @@ def as_line(run: Run) -> str:
     return json.dumps(content, separators=(",", ":")) + "\n"
 
 
+def margins(baseline: Run, run: Run) -> str:
+    """Says how near the run came to the rules that take rounding for granted."""
+    pairs = pair_requests(baseline, run)
+    shared = sum(shared_length(old.token_ids, new.token_ids) for old, new in pairs)
+    extra = [len(new.emitted) - len(old.emitted) for old, new in pairs if old.token_ids == new.token_ids]
+    parted = len(pairs) - len(extra)
+    return (
+        f"texts part at {parted / (shared + parted):.2%} of tokens; {max(extra, default=0):+} steps at most on one text"
+    )
+
+
 def main() -> int:
     given = arguments()
     prompts, params = load_prompts(given.prompts, limit=given.limit), SamplingParams(max_tokens=given.max_tokens)
@@ -72,11 +85,13 @@ def main() -> int:
     baseline, alarms = measure(0), 0
     print(f"the baseline, on {baseline.settings['hardware']}, deterministic={options.deterministic}", flush=True)
     for number in range(1, given.runs + 1):
-        verdict = check(measure(number), baseline=baseline)
+        run = measure(number)
+        verdict = check(run, baseline=baseline)
         alarms += not verdict.passed
         shown = [outcome.message for outcome in verdict.outcomes if outcome.name == "baseline" or not outcome.passed]
         if (compared := verdict.comparison) and compared.shared_change is not None:
-            shown.append(f"{compared.different_texts} texts differ; {compared.shared_change:+.2%} on the common text")
+            shown.append(f"{compared.shared_change:+.2%} on the common text")
+        shown.append(margins(baseline, run))
         print("pass" if verdict.passed else "ALARM", *shown, sep="; ", flush=True)
     print(f"{alarms} alarms in {given.runs} runs")
     return int(alarms > 0)

@@ -1,4 +1,4 @@
-"""The `dflash` command. Exit codes: 0 fine, 1 a check failed, 2 bad input."""
+"""The `dflash` command. Exit codes: 0 fine, 1 a check failed, 2 bad input, 3 an internal error."""
 
 import io
 import os
@@ -6,12 +6,13 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 
 from dflash import __version__
 from dflash.cli import commands
+from dflash.cli.script import exit_with
 from dflash.errors import DFlashError
 
 _CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
@@ -45,13 +46,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except SystemExit as stop:
         if isinstance(stop.__context__, BrokenPipeError):  # typer gives it the code of a failed check
             sys.exit(_CLOSED_PIPE)
+        if isinstance(stop.__context__, typer.Abort):  # and it makes this of an EOFError, with the same code
+            exit_with(stop.__context__)
         raise
     except BrokenPipeError:
         sys.exit(_CLOSED_PIPE)
     except OSError as error:
-        _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error)
-    except DFlashError as error:
-        _fail(error)
+        exit_with(DFlashError(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error))
+    except Exception as error:
+        exit_with(error)
 
 
 def _flush_stdout() -> None:
@@ -60,8 +63,3 @@ def _flush_stdout() -> None:
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
         raise
-
-
-def _fail(message: object) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)
-    sys.exit(2)

@@ -7,6 +7,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from typing import TYPE_CHECKING, TypeVar
 
+from dflash.cli.script import exit_code
 from dflash.errors import DFlashError
 from dflash.parallel.environment import launched_rank, launched_ranks
 from dflash.parallel.watchdog import LostRankError, detect_lost_rank, exit_now
@@ -46,7 +47,7 @@ def run_on_ranks(run: Callable[[bool], int]) -> int:
             except (LostRankError, BrokenPipeError):
                 raise
             except (DFlashError, OSError) as error:
-                message = str(error)
+                code, message = exit_code(error), str(error)
         sys.stdout.flush()
         return _agree_on_exit_code(world, code, message)
     except LostRankError as error:

@@ -9,17 +9,21 @@ from collections.abc import Sequence
 from itertools import accumulate
 from statistics import NormalDist, median
 
-from dflash.eval.run import RequestResult, shared_length
+from dflash.eval.answers import fresh_share
+from dflash.eval.run import RequestResult, Run, shared_length
 
 COLLAPSE = 1 / 3
 _FALSE_ALARM_RATE = 0.001  # the chance that noise passes a test in any request of a run
 _MIN_VARIANCE = 2  # of a count of steps: a few equal steps do not show that there is no noise
 _TEXT_NOISE = 0.25  # how much the cost varies between two answers to one prompt, as a share of it
-_NGRAM = 4
+# With one drafter and one text, only a draft that rounding flips adds steps. These are the fewest that it cannot add.
+_BEYOND_ROUNDING, _BEYOND_EXACT = 4, 2
 
 
 class CollapseTest:
-    def __init__(self, baseline: Sequence[RequestResult]) -> None:
+    def __init__(self, base: Run, new: Run) -> None:
+        baseline = base.requests
+        self._decisive_steps = _decisive_steps(base, new)
         self._threshold = NormalDist().inv_cdf(1 - _FALSE_ALARM_RATE / len(baseline))
         self._typical_cost = median(_cost(request.emitted) for request in baseline if request.emitted)
 
@@ -27,6 +31,8 @@ class CollapseTest:
         before, after = base.acceptance_length, new.acceptance_length
         if before is None or after is None or not loses_over(COLLAPSE, before, after):
             return False
+        if base.token_ids == new.token_ids and len(new.emitted) - len(base.emitted) >= self._decisive_steps:
+            return True
         if self._is_significant(*shared_steps(base, new)):
             return True
         return base.token_ids != new.token_ids and self._is_significant(
@@ -35,7 +41,7 @@ class CollapseTest:
 
     def _excusable_cost(self, base: RequestResult, new: RequestResult) -> float:
         """Returns the cost that another answer may have with no fault: the baseline's may be easy, or a loop."""
-        more_repetition = max(0, _fresh_share(new.token_ids) - _fresh_share(base.token_ids))
+        more_repetition = max(0, fresh_share(new.token_ids) - fresh_share(base.token_ids))
         return max(_cost(base.emitted) / (1 - more_repetition), self._typical_cost)
 
     def _is_significant(
@@ -47,6 +53,24 @@ class CollapseTest:
         cost = cost or _cost(base)
         error = math.sqrt(_variance(base) + _variance(new) + (noise * cost) ** 2)
         return _cost(new) - cost > self._threshold * error
+
+
+def _decisive_steps(base: Run, new: Run) -> float:
+    """Returns how many more steps on the same text prove a collapse. With another drafter, no number does."""
+    drafters = [_drafter(run) for run in (base, new)]
+    if drafters[0] is None or drafters[0] != drafters[1]:
+        return math.inf
+    dtype = base.setting("hardware", "dtype")
+    exact = dtype == "float32" or all(run.setting("deterministic") for run in (base, new))
+    return _BEYOND_EXACT if exact and dtype == new.setting("hardware", "dtype") else _BEYOND_ROUNDING
+
+
+def _drafter(run: Run) -> tuple[str, bool] | None:
+    """Identifies what drafted. Under "auto" the steps follow the machine's load too, so no two runs are alike."""
+    content = run.setting("draft", "hash")
+    if content is None or run.setting("speculation") == "auto":
+        return None
+    return content, run.setting("options", "draft_quantization") == "fp8"
 
 
 def shared_steps(base: RequestResult, new: RequestResult) -> tuple[list[int], list[int]]:
@@ -73,9 +97,3 @@ def _variance(emitted: Sequence[int]) -> float:
     """Estimates the variance of the cost, taking the steps as independent."""
     cost = _cost(emitted)
     return (sum((count * cost - 1) ** 2 for count in emitted) + _MIN_VARIANCE) / sum(emitted) ** 2
-
-
-def _fresh_share(tokens: Sequence[int]) -> float:
-    """Returns the share of a text's n-grams that do not repeat an earlier one."""
-    grams = list(zip(*(tokens[start:] for start in range(_NGRAM)), strict=False))
-    return len(set(grams)) / len(grams) if grams else 1.0

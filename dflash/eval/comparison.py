@@ -1,9 +1,10 @@
 """Compares two runs, prompt by prompt."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dflash import checks
 from dflash.errors import OptionError
+from dflash.eval.answers import OTHER_PRECISION, SAME_PRECISION, degenerated, divergence
 from dflash.eval.collapse import CollapseTest, loses_over, shared_steps
 from dflash.eval.intervals import Interval, change_interval, pooled
 from dflash.eval.pairing import ComparisonError, pair_requests
@@ -45,6 +46,10 @@ class Comparison:
     """The new run's requests that ended with an error."""
     inconsistent: int
     """How many requests' `emitted` does not add up to their tokens, as after an edit. They count as given."""
+    degenerated: list[str] = field(default_factory=list)
+    """The new run's requests whose answer is one repeated token or a loop, where the baseline's is not."""
+    divergence: str | None = None
+    """How soon the texts part from the baseline's, if that is far beyond rounding."""
 
     @property
     def change(self) -> float:
@@ -66,7 +71,7 @@ class Comparison:
 
     @property
     def regression(self) -> bool:
-        return self.pooled_regression or bool(self.collapsed or self.errored)
+        return self.pooled_regression or bool(self.collapsed or self.errored or self.degenerated or self.divergence)
 
 
 def compare(base: Run, new: Run, *, tolerance: float = TOLERANCE) -> Comparison:
@@ -76,7 +81,7 @@ def compare(base: Run, new: Run, *, tolerance: float = TOLERANCE) -> Comparison:
     _require_complete(new, "the new run", ("abort",))
     pairs = pair_requests(base, new)
     before, after = [old for old, _ in pairs], [request for _, request in pairs]
-    is_collapse = CollapseTest(before)
+    is_collapse = CollapseTest(base, new)
     fallen = [
         Fall(request.id, was, now, old.token_ids == request.token_ids, is_collapse(old, request))
         for old, request in pairs
@@ -94,6 +99,8 @@ def compare(base: Run, new: Run, *, tolerance: float = TOLERANCE) -> Comparison:
         fallen=sorted(fallen, key=lambda fall: (not fall.collapsed, fall.change, fall.id)),
         errored=[request.id for request in after if request.finish_reason == "error"],
         inconsistent=sum(len(r.token_ids) != 1 + sum(r.emitted) for r in before + after if r.emitted),
+        degenerated=degenerated(pairs),
+        divergence=divergence(pairs, SAME_PRECISION if _precision(base) == _precision(new) else OTHER_PRECISION),
     )
 
 
@@ -113,6 +120,11 @@ def _require_complete(run: Run, label: str, unfinished: tuple[str, ...]) -> None
             raise ComparisonError(f"{label} is partial: request {request.id!r:.60} ended with {request.finish_reason}")
     if not any(request.emitted for request in run.requests):
         raise ComparisonError(f"{label} is empty: it holds no {'verify step' if run.requests else 'requests'}")
+
+
+def _precision(run: Run) -> tuple[object, ...]:
+    """Returns what rounds the target's numbers to fewer than 16 bits."""
+    return run.setting("options", "quantization"), run.setting("options", "kv_cache", "dtype") == "fp8"
 
 
 def _shared_change(pairs: list[tuple[RequestResult, RequestResult]]) -> float | None:

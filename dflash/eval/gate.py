@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dflash import checks
+from dflash.eval.answers import is_one_token
 from dflash.eval.comparison import TOLERANCE, Comparison, checked_tolerance, compare, require_baseline
 from dflash.eval.intervals import pooled
 from dflash.eval.run import RequestResult, Run
@@ -57,11 +58,12 @@ def check(
     if min_request_acceptance is not None:
         outcomes.append(_request_floor(requests, min_request_acceptance))
     if baseline is None:
-        return Verdict(outcomes)
+        return Verdict([*outcomes, _answers(requests)])
     if not complete.passed:
         return Verdict([*outcomes, Outcome("baseline", False, "not compared, since the run is not complete")])
     comparison = compare(baseline, run, tolerance=tolerance)
-    message = f"{describe_change(comparison)}; {describe_result(comparison)}"
+    texts = f"{comparison.different_texts} of {comparison.requests} texts differ"
+    message = f"{describe_change(comparison)}; {texts}; {describe_result(comparison)}"
     return Verdict([*outcomes, Outcome("baseline", not comparison.regression, message)], comparison)
 
 
@@ -85,6 +87,15 @@ def _complete(requests: Sequence[RequestResult]) -> Outcome:
     if not unfinished and not any(request.emitted for request in requests):
         return Outcome("complete", False, "no verify step ran, so nothing was measured")
     return _none_of("complete", unfinished, "unfinished", f"{len(requests)} requests ended with no error")
+
+
+def _answers(requests: Sequence[RequestResult]) -> Outcome:
+    """Judges the answers with no baseline. A prompt may ask for repetition, so it takes most of them to fail."""
+    stuck = [request.id for request in requests if is_one_token(request.token_ids)]
+    message = f"{len(stuck)} of {len(requests)} are one repeated token"
+    if stuck:
+        message += f": {listed(stuck)}"
+    return Outcome("answers", 2 * len(stuck) <= len(requests), f"{message}; no baseline to compare the texts with")
 
 
 def _request_floor(requests: Sequence[RequestResult], floor: float) -> Outcome:

@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from dflash import checks
 from dflash.engine.engine import Engine
-from dflash.errors import DFlashError, OptionError, PromptError, RankError
+from dflash.errors import InternalError, OptionError, PromptError, RankError
 from dflash.eval.fingerprint import digest
 from dflash.eval.marks import mark_text
 from dflash.eval.pairing import pair_ids, require_same_settings
@@ -128,7 +128,7 @@ def _answer_all(engine: Engine, workload: Workload, label: str | None, job: str 
                 ]
                 for turn, completion in ended:
                     if completion.error not in (None, NOT_FINITE.message):  # it says nothing about the models
-                        raise DFlashError(completion.error)
+                        raise InternalError(completion.error)
                     answers[turn.id] = turn, completion
                     if following := workload.after(turn, completion.text):
                         waiting.appendleft(following)

@@ -89,8 +89,18 @@ class Run:
     seconds: float | None = None
     speedup: Speedup | None = None
 
+    def setting(self, *keys: str) -> Any:
+        """Returns a nested setting such as `("hardware", "dtype")`, or None if the run does not record it."""
+        return setting(self.settings, *keys)
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+
+def setting(settings: Any, *keys: str) -> Any:
+    for key in keys:
+        settings = settings.get(key) if isinstance(settings, dict) else None
+    return settings
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """Returns the length of two texts' common prefix, in tokens."""
     if first == second:
         return len(first)

@@ -84,6 +84,10 @@ def describe_result(comparison: Comparison) -> str:
         causes.append(f"collapsed: {listed([fall.id for fall in comparison.collapsed])}")
     if comparison.errored:
         causes.append(f"ended with an error: {listed(comparison.errored)}")
+    if comparison.degenerated:
+        causes.append(f"degenerated into repetition: {listed(comparison.degenerated)}")
+    if comparison.divergence:
+        causes.append(f"the texts leave the baseline far beyond rounding ({comparison.divergence})")
     if causes:
         return f"regression: {'; '.join(causes)}"
     if comparison.over_tolerance:

@@ -17,7 +17,7 @@ def with_more_steps(run, share):
     return run_of(*(even(round(len(entry.emitted) * (1 + share))) for entry in run.requests))
 
 
-def all_diverged(run, at=3):
+def all_diverged(run, at=40):
     return replace(run, requests=[diverged(entry, at) for entry in run.requests])
 
 
@@ -106,7 +106,7 @@ def test_noise_in_many_requests_raises_no_alarm():
     rng = random.Random(0)
     sizes = [(rng.uniform(1.5, 8), rng.choice([8, 30, 100])) for _ in range(3000)]
     base, new = (run_of(*(steps(mean, rng.random(), size) for mean, size in sizes)) for _ in range(2))
-    result = compare(base, new)
+    result = compare(base, run_of(*new.requests, draft={"hash": "another"}))
     assert sum(fall.change < -1 / 3 for fall in result.fallen) > 200
     assert result.collapsed == []
 

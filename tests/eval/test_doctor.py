@@ -155,6 +155,18 @@ def test_short_answers_are_not_held_against_the_drafter(doctor, prompts, tokens)
     diagnosis = doctor(prompts, replace(PARAMS, max_tokens=tokens))
     assert found(diagnosis) == {}
     assert diagnosis.findings[-1].evidence.startswith("not judged")
+    assert "diagnosis: inconclusive" in str(diagnosis)
+
+
+def test_a_lead_with_too_little_text_is_followed_up_or_left_open(doctor, trained_pair, tmp_path, monkeypatch):
+    draft = shutil.copytree(trained_pair.draft, tmp_path / "draft")
+    tiny.edit_config(draft, dflash_config={"target_layer_ids": [0, 1], "mask_token_id": 0})
+    short = replace(PARAMS, max_tokens=16)
+    assert found(doctor(2, short, draft=draft)) == {"taps": "checkpoint"}
+    monkeypatch.setattr("dflash.eval.doctor.more_text.TRIAL_ANCHORS", 0)
+    diagnosis = doctor(2, short, draft=draft)
+    assert (diagnosis.passed, "nothing found" in str(diagnosis)) == (True, False)
+    assert next(finding for finding in diagnosis.findings if finding.name == "taps").inconclusive
 
 
 def test_a_drafter_that_is_never_right_is_the_checkpoints(doctor, trained_pair, tmp_path):

@@ -2,8 +2,8 @@
 
 from dflash.config import EngineOptions
 from dflash.errors import CheckpointError
-from dflash.eval.doctor.evidence import WORTHWHILE, Evidence
-from dflash.eval.doctor.findings import Finding
+from dflash.eval.doctor.evidence import Evidence
+from dflash.eval.doctor.findings import Finding, lead
 from dflash.eval.run import RequestResult
 from dflash.eval.text import listed, printable
 from dflash.models.loading.source import Source, UnavailableError
@@ -49,8 +49,8 @@ def taps_finding(evidence: Evidence) -> Finding:
     best = max(trials, key=lambda taps: (trials[taps].gains, trials[taps].change))
     if not trials[best].gains:
         found = f"none of {len(trials)} neighbours of {own} is significantly better"
-        unsure = "; more prompts would settle that" if trials[best].change >= WORTHWHILE else ""
-        return Finding("taps", f"{found}; the best, {list(best)}, gives {trials[best]}{unsure}")
+        found += f"; the best, {list(best)}, gives {trials[best]}"
+        return lead("taps", found) if evidence.has_open_taps else Finding("taps", found)
     advice = (
         f"Set target_layer_ids to {list(best)} in the drafter's config.json, and run the doctor again. "
         "Entry i is the output of layer i; formats that index hidden_states count one higher."

@@ -6,12 +6,13 @@ from itertools import cycle, islice
 
 from dflash.engine.engine import Engine
 from dflash.eval.doctor.evidence import Evidence
-from dflash.eval.doctor.findings import Finding
+from dflash.eval.doctor.findings import Finding, lead
 from dflash.eval.doctor.replay import Case
 from dflash.eval.text import listed, printable
 from dflash.request import SamplingParams
 
 PROBE_TOKENS = 48
+_LEAD = 2  # standard errors; rounding alone moves a short run by a few percent
 
 _PROBES = {
     "alone": "one request in a fresh slot",
@@ -64,7 +65,10 @@ def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Fin
     yield _text([main, *probes.values()])
     requests = f"; requests {listed(main.steps.requests)}" if main.steps.found else ""
     layers = _wrong_layers(main)
-    yield _compared("rescoring", _figures(main) + requests, main, layers)
+    if not main.diverges and main.rescored.is_open and main.rescored.z >= _LEAD:
+        yield lead("rescoring", _figures(main) + requests)
+    else:
+        yield _compared("rescoring", _figures(main) + requests, main, layers)
     # A short probe can miss a fault that touches every request, so a hazard is blamed only if it alone fails.
     failed = {name for name, probe in probes.items() if probe.diverges}
     if "slot reuse" in failed:

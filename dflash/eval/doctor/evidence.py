@@ -49,6 +49,11 @@ class Trial:
     def gains(self) -> bool:
         return self.change >= WORTHWHILE and self.z >= SIGNIFICANT
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the gain would be worth reporting, but chance can still explain it."""
+        return self.change >= WORTHWHILE and not self.gains
+
     def __str__(self) -> str:
         return f"{self.change:+.1%} over {self.steps} blocks"
 
@@ -110,6 +115,12 @@ class Evidence:
         """
         return self.steps.conclusive or self.rescored.gains
 
+    @property
+    def has_open_taps(self) -> bool:
+        """Whether other taps lead, and none of them significantly."""
+        trials = self.neighbours.values()
+        return any(trial.is_open for trial in trials) and not any(trial.gains for trial in trials)
+
     @torch.no_grad()
     def add(self, case: Case, greedy: bool) -> None:
         replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*self.neighbours))
@@ -121,7 +132,7 @@ class Evidence:
             self.tokens.add(case.id, beyond)
             self.widest = max([self.widest, *((margin, case.id, at) for at, margin in enumerate(margins))])
         # Every position of the text can be an anchor, which gives a short run several times the evidence.
-        sample = range(len(case.prompt), len(case.prompt) + len(case.answer) - 1, self._stride) if self._stride else ()
+        sample = case.anchors[:: self._stride] if self._stride else ()
         drafted = replay.draft(self.taps, sorted({*replay.live, *sample}))
         if not drafted.finite:
             self.nonfinite.add("drafter")
@@ -136,6 +147,15 @@ class Evidence:
                 self.as_if[taps].add(case, replay.live, other)
         late = [anchor for anchor in sample if anchor >= 2 * WINDOW]
         self.windowed.add(case, drafted.counts, replay.draft(self.taps, late, WINDOW).counts)
+
+    @torch.no_grad()
+    def add_for_taps(self, case: Case) -> None:
+        """Tries the taps that still lead on one more text, at every anchor."""
+        leading = [taps for taps, trial in self.neighbours.items() if trial.change > 0]
+        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*leading))
+        own = replay.draft(self.taps, case.anchors).counts
+        for taps in leading:
+            self.neighbours[taps].add(case, own, replay.draft(taps, case.anchors).counts)
 
 
 def _neighbours(taps: Taps, layers: int) -> list[Taps]:

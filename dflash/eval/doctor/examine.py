@@ -13,7 +13,8 @@ from dflash.errors import OptionError
 from dflash.eval.doctor.checkpoint_checks import finite_finding, floor_finding, taps_finding
 from dflash.eval.doctor.engine_checks import engine_findings, run_probes
 from dflash.eval.doctor.evidence import Evidence
-from dflash.eval.doctor.findings import Diagnosis, Finding
+from dflash.eval.doctor.findings import Diagnosis, Finding, lead
+from dflash.eval.doctor.more_text import settle_taps
 from dflash.eval.doctor.replay import Case
 from dflash.eval.doctor.workload_checks import Experiments, spread
 from dflash.eval.intervals import pooled
@@ -86,6 +87,7 @@ def examine(
         findings = [finite_finding(broken, evidence)]
         if findings[0].cause != "checkpoint":
             findings += engine_findings(evidence, run_probes(engine, cases, params.max_tokens))
+            settle_taps(engine, evidence, workload, cases, reference)
             findings.append(taps_finding(evidence))
     if Diagnosis(findings).passed:
         findings += _judge_workload(Experiments(engine, run, records, workload, progress), evidence, reference)
@@ -99,8 +101,8 @@ def _judge_workload(
     requests = experiments.run.requests
     tokens = sum(len(request.token_ids) for request in requests)
     if tokens < max(_MIN_TOKENS, _MIN_MEAN_TOKENS * len(requests)):
-        found = f"not judged: {tokens} tokens in {len(requests)} answers are too few; raise max_tokens, or add prompts"
-        return [Finding("workload", found)]
+        found = f"not judged: {tokens} tokens in {len(requests)} answers are too few"
+        return [lead("workload", found)]
     findings = list(experiments.findings(evidence, reference))
     floor = floor_finding(pooled(requests) or 1, experiments.figures)
     return [floor] if floor.cause == "checkpoint" else [floor, *findings]

@@ -13,6 +13,7 @@ _VERDICTS: dict[Cause, str] = {
     "checkpoint": "the checkpoint does not fit",
     "workload": "the drafter does not suit this workload",
 }
+MORE_TEXT = "More text would settle the lines marked unsure: add prompts, or raise --limit or --max-tokens."
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class Finding:
     evidence: str
     cause: Cause | None = None
     advice: str = ""
+    inconclusive: bool = False
+    """Whether evidence is lacking: the examination has a lead that more text would settle, or could not run."""
+
+    @property
+    def label(self) -> str:
+        return "found" if self.cause else "unsure" if self.inconclusive else "ok"
+
+
+def lead(name: str, evidence: str, advice: str = MORE_TEXT) -> Finding:
+    """Returns a finding that is left open."""
+    return Finding(name, evidence, advice=advice, inconclusive=True)
 
 
 @dataclass(frozen=True)
@@ -41,10 +53,16 @@ class Diagnosis:
         """Whether both the checkpoint and the engine are sound."""
         return self.cause in (None, "workload")
 
+    @property
+    def inconclusive(self) -> bool:
+        """Whether no cause was found, while an examination is still open."""
+        return self.cause is None and any(found.inconclusive for found in self.findings)
+
     def __str__(self) -> str:
-        lines = [f"{'found' if found.cause else 'ok':<7}{found.name:<12}{found.evidence}" for found in self.findings]
-        lines += ["", f"diagnosis: {_VERDICTS[self.cause] if self.cause else 'nothing found'}"]
-        advice = list(dict.fromkeys(found.advice for found in self.findings if found.cause))
+        lines = [f"{found.label:<7}{found.name:<12}{found.evidence}" for found in self.findings]
+        verdict = _VERDICTS[self.cause] if self.cause else "inconclusive" if self.inconclusive else "nothing found"
+        lines += ["", f"diagnosis: {verdict}"]
+        advice = list(dict.fromkeys(found.advice for found in self.findings if found.cause or found.inconclusive))
         if self.cause == "engine":
             advice.append("Report this as a bug in dflash-engine, with this output and the file from --out.")
         return "\n".join([*lines, *(f"- {line}" for line in advice if line)])

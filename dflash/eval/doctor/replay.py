@@ -38,6 +38,11 @@ class Case:
     answer: list[int]
     emitted: list[int]
 
+    @property
+    def anchors(self) -> range:
+        """The positions at which a step could have begun."""
+        return range(len(self.prompt), len(self.prompt) + len(self.answer) - 1)
+
 
 class Drafted(NamedTuple):
     counts: Counts

@@ -13,7 +13,7 @@ from typing import Any
 from dflash.engine.engine import Engine
 from dflash.errors import PromptError
 from dflash.eval.doctor.evidence import WINDOW, Evidence
-from dflash.eval.doctor.findings import Finding
+from dflash.eval.doctor.findings import Finding, lead
 from dflash.eval.intervals import change_interval, pooled, pooled_interval
 from dflash.eval.measure import evaluate
 from dflash.eval.prompt_tokens import template_keywords
@@ -49,7 +49,7 @@ class Experiments:
                 f"past {2 * WINDOW} tokens, showing the drafter only the last {WINDOW} or so gives {evidence.windowed}"
             )
             advice = f"The context is longer than the drafter can use. Shorten the prompts, or {_TRAIN}."
-            yield _finding("length", found, evidence.windowed.gains, advice)
+            yield _finding("length", found, evidence.windowed.gains, advice, evidence.windowed.is_open)
 
     def _settings(self) -> Iterator[Finding]:
         sample = [replace(record, follow_ups=()) for record in spread(self.records, PROMPTS)]
@@ -94,13 +94,11 @@ class Experiments:
             found = f"{before:.2f} as given, {after:.2f} {condition}, on {len(new)} prompts"
             if interval:
                 found += " (95% interval {:+.0%} to {:+.0%})".format(*interval)
-            yield _finding(name, found, bool(interval and interval[0] > 0) and before < (1 - NOTABLE) * after, advice)
+            notable = before < (1 - NOTABLE) * after
+            yield _finding(name, found, notable and bool(interval and interval[0] > 0), advice, notable)
 
     def _reference(self, reference: Sequence[PromptRecord] | None) -> Iterator[Finding]:
-        """Compares with reference prompts: by default short English ones, as drafters are most often trained on."""
-        if reference is None:
-            reference = [record for record in load_prompts() if record.category in ("maths", "code", "chat")]
-        chosen = [replace(record, follow_ups=()) for record in reference[:PROMPTS]]
+        chosen = reference_prompts(reference)[:PROMPTS]
         ids = {str((record.messages, record.tools)): record.id for record in self.records}
         if all(str((record.messages, record.tools)) in ids for record in chosen):  # the live run has answered them
             wanted = {ids[str((record.messages, record.tools))] for record in chosen}
@@ -120,7 +118,8 @@ class Experiments:
             found += f", each up to {self.params.max_tokens} tokens"
             if not (pooled_interval(ours) and pooled_interval(theirs)):
                 found += "; too few to judge"
-            yield _finding("prompts", found, _is_lower(ours, theirs), f"These prompts {why}: {_TRAIN}.")
+            advice = f"These prompts {why}: {_TRAIN}."
+            yield _finding("prompts", found, _is_lower(ours, theirs), advice, mine < (1 - NOTABLE) * usual)
 
     def _measure(
         self, condition: str, records: Sequence[PromptRecord], params: SamplingParams | None = None, **template: Any
@@ -151,6 +150,13 @@ class Experiments:
         return replace(request, emitted=kept)
 
 
+def reference_prompts(given: Sequence[PromptRecord] | None) -> list[PromptRecord]:
+    """Returns the first turns of `given`, or else short English prompts, as drafters are most often trained on."""
+    if given is None:
+        given = [record for record in load_prompts() if record.category in ("maths", "code", "chat")]
+    return [replace(record, follow_ups=()) for record in given]
+
+
 def spread(entries: Sequence[Any], count: int) -> list[Any]:
     """Picks at most `count` entries from all over the list, since prompt files are often sorted by subject."""
     count = min(count, len(entries))
@@ -161,9 +167,8 @@ def _weak_groups(requests: Requests) -> Iterator[Finding]:
     not_english, english = ([r for r in requests if _is_not_english(r) == wanted] for wanted in (True, False))
     if (other := pooled(not_english)) and (usual := pooled(english)):
         found = f"{other:.2f} on {len(not_english)} prompts with letters from outside English, {usual:.2f} on the rest"
-        yield _finding(
-            "language", found, _is_lower(not_english, english), f"The drafter is weak outside English: {_TRAIN}."
-        )
+        advice = f"The drafter is weak outside English: {_TRAIN}."
+        yield _finding("language", found, _is_lower(not_english, english), advice, other < (1 - NOTABLE) * usual)
     groups = defaultdict(list)
     for request in requests:
         if request.category and request.emitted:
@@ -188,5 +193,8 @@ def _is_lower(ours: Requests, theirs: Requests) -> bool:
     return usual - mine > max(NOTABLE * usual, math.hypot(own[1] - mine, other[1] - usual))
 
 
-def _finding(name: str, evidence: str, unsuited: bool, advice: str) -> Finding:
-    return Finding(name, evidence, "workload", advice) if unsuited else Finding(name, evidence)
+def _finding(name: str, evidence: str, unsuited: bool, advice: str, notable: bool = False) -> Finding:
+    """A gap that is `notable`, but does not show that the drafter is `unsuited`, is a lead."""
+    if unsuited:
+        return Finding(name, evidence, "workload", advice)
+    return lead(name, evidence) if notable else Finding(name, evidence)
