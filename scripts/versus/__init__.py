@@ -1,0 +1,1 @@
+"""The parts of `versus_vllm.py`. Those that vLLM's process imports need no `dflash`."""
