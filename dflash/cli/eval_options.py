@@ -1,17 +1,15 @@
 """What the commands that measure acceptance share: their flags, and the way from those flags to a run."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, PATH, SWITCH, TEXT, Flag, Kind
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
 from dflash.cli.ranks import together
+from dflash.cli.results import Results, check_outputs
 from dflash.errors import OptionError
-from dflash.files import check_writable, write_atomically
 
 if TYPE_CHECKING:
     from dflash.engine.engine import Engine
@@ -33,6 +31,7 @@ EVAL_FLAGS = (
     Flag("thinking", SWITCH, "The chat template's thinking mode. Default: what the drafter was trained for."),
     Flag("speedup", SWITCH, "Also decode plainly, and compare speed and text."),
     Flag("out", PATH, "Write the run to this JSON file."),
+    Flag("resume", SWITCH, "Go on with an interrupted run, and keep the answers that it saved."),
     Flag("report", PATH, "Write an HTML page to this file."),
     *ENGINE_FLAGS,
     *SAMPLING_FLAGS,
@@ -59,18 +58,6 @@ class EvalCommand(Command):
         given = Command(self.run, (*self.flags, *GATE_FLAGS), self.arguments)._merge(unset | typed)
         gate = {"gate": True} if given.keys() & unset.keys() else {}
         return {key: value for key, value in given.items() if key not in unset} | gate
-
-
-def check_outputs(given: Given) -> None:
-    """Refuses a destination that cannot be written, or that is another of the command's files."""
-    taken = {os.path.realpath(given[key]): key for key in ("prompts", "baseline") if given.get(key)}
-    for key in ("out", "report", "junit", "markdown"):
-        if key in given:
-            path: Path = given[key]
-            check_writable(path)
-            other = taken.setdefault(os.path.realpath(path), key)
-            if other != key and (path.is_file() or not path.exists()):
-                raise OptionError(f"--{key} would overwrite {path}, which is also --{other}")
 
 
 @contextmanager
@@ -102,17 +89,14 @@ def opened(given: Given) -> Iterator[tuple["Engine", Sequence["PromptRecord"]]]:
         yield engine, prompts
 
 
-def measure(given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], baseline: "Run | None" = None) -> "Run":
+def measure(
+    given: Given, engine: "Engine", prompts: Sequence["PromptRecord"], results: Results, baseline: "Run | None" = None
+) -> "Run":
     """Evaluates the prompts, and writes `--out` and `--report`."""
-    from dflash.eval import evaluate, save_run
+    from dflash.eval import evaluate
 
-    switches = {key: given[key] for key in ("thinking", "raw", "speedup") if key in given}
-    params = sampling_params(given)
-    run = evaluate(engine, prompts, params, comparable_to=baseline, progress=True, data_parallel=True, **switches)
-    if "out" in given:
-        save_run(run, given["out"])
-    if "report" in given:
-        from dflash.eval.report import render_report
-
-        write_atomically(given["report"], render_report(run))
+    keywords: dict[str, Any] = {key: given[key] for key in ("thinking", "raw", "speedup") if key in given}
+    keywords |= {"comparable_to": baseline, "journal": results.journal, "progress": True, "data_parallel": True}
+    run = evaluate(engine, prompts, sampling_params(given), **keywords)
+    results.write_run(run)
     return run

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from dflash.eval.ci_files import render_junit, render_markdown
 from dflash.eval.comparison import Comparison, compare
 from dflash.eval.gate import Verdict, check
+from dflash.eval.journal import Journal
 from dflash.eval.pairing import ComparisonError
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.run_file import RunFileError, load_run, save_run
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Comparison",
     "ComparisonError",
+    "Journal",
     "RequestResult",
     "Run",
     "RunFileError",

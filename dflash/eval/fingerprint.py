@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dflash.eval.digest import digest
 from dflash.models.loading.lora_config import lora_config
 from dflash.models.loading.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source
 from dflash.models.loading.target_source import AdaptedSource
@@ -17,11 +18,6 @@ from dflash.models.loading.target_source import AdaptedSource
 _WINDOWS, _WINDOW_BYTES = 64, 4096
 _INCIDENTAL = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 _NESTED = ("text_config", "vision_config", "transformer_layer_config")
-
-
-def digest(value: Any) -> str:
-    """Of anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def checkpoint_hash(source: Source) -> str:

@@ -3,17 +3,23 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from dflash.eval.run import CORRECTED, DRAFTED, UNDECIDED, Span
+from dflash.eval.run import CORRECTED, DRAFTED, UNDECIDED, RequestResult, Span
 from dflash.models.token_bytes import TokenBytes
 from dflash.request import Completion, Piece
 from dflash.scheduler.detokenizer import Detokenizer
 
 
-def mark_text(completion: Completion, block_size: int, spelling: TokenBytes) -> str:
-    """Returns `RequestResult.marks`."""
-    characters = _CharacterMarks(completion.prompt_token_ids, spelling)
-    characters.add(completion.token_ids, _of_tokens(completion, block_size), final=True)
-    return "".join(f"{mark}{count}" for mark, count in characters.take(len(completion.text)))
+def mark_text(prompt: Sequence[int], result: RequestResult, spelling: TokenBytes) -> str:
+    """Returns `RequestResult.marks` for a result that has only its `last_mark` there."""
+    characters = _CharacterMarks(prompt, spelling)
+    characters.add(result.token_ids, _of_tokens(result, result.marks), final=True)
+    return "".join(f"{mark}{count}" for mark, count in characters.take(len(result.text)))
+
+
+def last_mark(completion: Completion, block_size: int) -> str:
+    """Marks an answer's last token. A step that was cut ends on a draft, and the counts do not tell whether it was."""
+    may_be_cut = completion.emitted and completion.emitted[-1] < min(block_size, completion.drafted[-1] + 1)
+    return UNDECIDED if may_be_cut else CORRECTED
 
 
 class StreamMarks:
@@ -25,7 +31,8 @@ class StreamMarks:
     def spans(self, piece: Piece) -> list[Span]:
         """Returns the parts of the piece's text."""
         count = len(piece.token_ids)
-        marks = _of_tokens(piece.completion, self._block_size) if piece.completion else _of_step(count)
+        whole = piece.completion
+        marks = _of_tokens(whole, last_mark(whole, self._block_size)) if whole else _of_step(count)
         self._characters.add(piece.token_ids, marks[len(marks) - count :], final=piece.completion is not None)
         spans, start = [], 0
         for mark, length in self._characters.take(len(piece.text)):
@@ -63,10 +70,10 @@ def _of_step(count: int) -> list[str]:
     return [DRAFTED] * (count - 1) + [CORRECTED]
 
 
-def _of_tokens(completion: Completion, block_size: int) -> list[str]:
-    marks = [CORRECTED] if completion.token_ids else []
-    for count in completion.emitted:
+def _of_tokens(answer: Completion | RequestResult, last: str) -> list[str]:
+    marks = [CORRECTED] if answer.token_ids else []
+    for count in answer.emitted:
         marks += _of_step(count)
-    if completion.emitted and completion.emitted[-1] < min(block_size, completion.drafted[-1] + 1):
-        marks[-1] = UNDECIDED  # a step that was cut ends on a draft, and the counts do not tell whether it was
+    if answer.emitted and last == UNDECIDED:
+        marks[-1] = UNDECIDED
     return marks

@@ -7,6 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from dflash.errors import PromptError
+from dflash.eval.workload import raw_text
 from dflash.models.tokenizer import Tokenizer
 from dflash.prompts.record import Message, PromptRecord, Tool
 
@@ -29,11 +30,7 @@ def encode_prompt(
 ) -> list[int]:
     if not raw:
         return tokenizer.encode_chat(messages, **template_keywords(tools, thinking))
-    if len(messages) != 1:
-        raise PromptError("it is a conversation, which needs the chat template that raw leaves out")
-    if tools:
-        raise PromptError("it has tools, which need the chat template that raw leaves out")
-    return tokenizer.encode(messages[0]["content"])
+    return tokenizer.encode(raw_text(messages, tools))
 
 
 def encode_record(

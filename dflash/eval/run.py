@@ -1,7 +1,8 @@
 """A run: what was measured, and with what. It holds all that a report needs, so reading it takes no model."""
 
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -98,6 +99,20 @@ def setting(settings: Any, *keys: str) -> Any:
     for key in keys:
         settings = settings.get(key) if isinstance(settings, dict) else None
     return settings
+
+
+def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yields each setting that is set, as text, under a key such as `hardware.dtype`."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from flat_settings(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def with_lists(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Makes a dict for `asdict` with lists for tuples, since settings must equal what comes back from JSON."""
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in entries}
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

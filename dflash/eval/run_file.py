@@ -14,6 +14,7 @@ from dflash.files import write_atomically
 from dflash.request import FinishReason
 
 FORMAT_VERSION = 1
+JOURNAL_KEY = "partial_run_version"  # opens the file of a run that has not ended
 MAX_BYTES = 2**30
 _MAX_COUNT = 2**40
 _MAX_EMITTED = 4096
@@ -32,9 +33,22 @@ def save_run(run: Run, path: str | os.PathLike[str]) -> None:
         "seconds": run.seconds,
         "speedup": run.speedup and asdict(run.speedup),
     }
-    lines = ",\n".join(f"    {json.dumps(vars(request), separators=(',', ':'))}" for request in run.requests)
+    lines = ",\n".join(f"    {request_json(request)}" for request in run.requests)
     opening = json.dumps(head, indent=2).removesuffix("\n}")
     write_atomically(Path(path), f'{opening},\n  "requests": [\n{lines}\n  ]\n}}\n')
+
+
+def request_json(request: RequestResult) -> str:
+    return json.dumps(vars(request), separators=(",", ":"))
+
+
+def read_request(entry: Any, where: str = "") -> RequestResult:
+    """Reads what `request_json` wrote, once parsed. It raises `ValueError` if that is damaged."""
+    values = _fields(entry, where, _REQUEST, _REQUEST_DETAILS)
+    if len(values["token_ids"]) > 1 and not values["emitted"]:
+        raise ValueError(f"{where}it has {len(values['token_ids'])} tokens, but emitted is empty")
+    values["id"] = str(values["id"])
+    return RequestResult(**values)
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
@@ -61,6 +75,8 @@ def _document(path: Path) -> Any:
             raise RunFileError(f"the run file {path} is larger than {MAX_BYTES:,} bytes")
         if data.startswith(b"version https://git-lfs"):
             raise RunFileError(f"{path} is a Git LFS pointer; fetch the run file with `git lfs pull`")
+        if data.startswith(f'{{"{JOURNAL_KEY}"'.encode()):
+            raise RunFileError(f"{path} is a partial run; finish it by giving the same command --resume")
         return json.loads(data)  # it tells UTF-8, UTF-16 and UTF-32 apart, with or without a byte order mark
     except OSError as error:
         raise RunFileError(f"the run file {path} cannot be read: {error.strerror}") from None
@@ -127,13 +143,10 @@ def _run(content: dict[str, Any]) -> Run:
     )
     requests: dict[str, RequestResult] = {}
     for number, entry in enumerate(top["requests"], 1):
-        values = _fields(entry, f"request {number}: ", _REQUEST, _REQUEST_DETAILS)
-        name = values["id"] = str(values["id"])
-        if name in requests:
-            raise ValueError(f"request {number}: the id {name!r:.60} occurs twice")
-        if len(values["token_ids"]) > 1 and not values["emitted"]:
-            raise ValueError(f"request {number}: it has {len(values['token_ids'])} tokens, but emitted is empty")
-        requests[name] = RequestResult(**values)
+        request = read_request(entry, f"request {number}: ")
+        if request.id in requests:
+            raise ValueError(f"request {number}: the id {request.id!r:.60} occurs twice")
+        requests[request.id] = request
     speedup = _speedup(top["speedup"]) if "speedup" in top else None
     return Run(top["settings"], list(requests.values()), top.get("seconds"), speedup)
 

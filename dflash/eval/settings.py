@@ -13,8 +13,10 @@ from dflash.config import EngineOptions
 from dflash.engine.engine import Engine
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError
-from dflash.eval.fingerprint import checkpoint_hash, digest
-from dflash.eval.workload import Workload
+from dflash.eval.digest import digest
+from dflash.eval.fingerprint import checkpoint_hash
+from dflash.eval.run import with_lists
+from dflash.eval.tokenized import TokenizedWorkload
 from dflash.models.loading.source import Source
 from dflash.models.loading.target_source import AdaptedSource
 from dflash.models.pair import PairSpec, placement
@@ -39,30 +41,25 @@ def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineO
     return wanted
 
 
-def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
+def describe(engine: Engine, workload: TokenizedWorkload) -> dict[str, Any]:
     options, pair = engine.options, engine.pair
     speculation = "chain" if options.deterministic else options.speculation
     largest = engine.core.config.shapes[-1]
-    sampling = asdict(workload.params, dict_factory=_with_lists)
     template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
-    return {
+    return workload.settings | {
         "model": _checkpoint(pair.target_source),
         "draft": _checkpoint(pair.draft_source) if pair.drafter else None,
-        "prompts": {"hash": digest(sorted(workload.hashes.values()))},
         "template": template,
-        "thinking": workload.thinking,
         "special_tokens_as_text": workload.keeps_tokens_as_text or None,
         "block_size": engine.block_size,
         "speculation": speculation if pair.drafter else None,
         "tree_size": largest.rows if largest.tree else None,
         "deterministic": options.deterministic,
-        "max_tokens": sampling.pop("max_tokens"),
         # As a token limit it counts only where it can cut an answer. Its default follows the device's memory.
         "max_seq_len": engine.max_seq_len if workload.longest > engine.max_seq_len else None,
-        "sampling": sampling,
         "options": {
             key: value
-            for key, value in asdict(options, dict_factory=_with_lists).items()
+            for key, value in asdict(options, dict_factory=with_lists).items()
             if key not in ("model", "draft", "adapter")
         },
         "versions": _versions(),
@@ -73,11 +70,6 @@ def describe(engine: Engine, workload: Workload) -> dict[str, Any]:
             "threads": torch.get_num_threads(),
         },
     }
-
-
-def _with_lists(entries: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Settings must equal what comes back from JSON."""
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in entries}
 
 
 def _checkpoint(source: Source | None) -> dict[str, Any]:

@@ -1,15 +1,15 @@
-"""The requests of a run, as tokens. All are checked before any runs."""
+"""The requests of a run: their ids, hashes and seeds, and each conversation's later turns."""
 
 import json
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from dflash.errors import OptionError, PromptError
-from dflash.eval.fingerprint import digest
-from dflash.eval.prompt_tokens import encode_prompt, template_keywords, warn_of_ignored_tools
-from dflash.models.tokenizer import Tokenizer
-from dflash.prompts.record import Message, PromptRecord
+from dflash.eval.digest import digest
+from dflash.eval.run import RequestResult, with_lists
+from dflash.prompts.record import Message, PromptRecord, Tool
 from dflash.request import SamplingParams
 
 
@@ -20,7 +20,8 @@ class Turn:
     record: PromptRecord
     number: int
     messages: tuple[Message, ...]
-    token_ids: list[int]
+    token_ids: list[int] = field(default_factory=list)
+    """Empty where a server does the tokenising."""
 
     @property
     def id(self) -> str:
@@ -38,35 +39,32 @@ class Turn:
 
 
 class Workload:
+    """The requests as messages, which is how a server takes them. `TokenizedWorkload` adds their tokens."""
+
     def __init__(
-        self,
-        records: Sequence[PromptRecord],
-        params: SamplingParams,
-        tokenizer: Tokenizer,
-        max_seq_len: int,
-        thinking: bool | None = None,
-        raw: bool = False,
+        self, records: Sequence[PromptRecord], params: SamplingParams, thinking: bool | None = None, raw: bool = False
     ) -> None:
         if not records:
             raise PromptError("there are no prompts")
         if raw and thinking is not None:
             raise OptionError("thinking is for the chat template, which raw leaves out")
         self.params = replace(params, seed=(params.seed or 0) if params.temperature else None)
-        self.thinking, self.raw, self._tokenizer = thinking, raw, tokenizer
+        self.thinking, self.raw = thinking, raw
         self.hashes = _hashes(records)
         """The hash of each request's content, by id, in the order of the records."""
-        self.first_turns: list[Turn] = []
-        self.longest = 0
-        """The most tokens that a request can reach, with its answer."""
-        self.keeps_tokens_as_text = False
-        """Whether `trust_special_tokens` would change a prompt."""
-        for record in records:
-            try:
-                self._admit(record, max_seq_len)
-            except PromptError as error:
-                raise PromptError(f"prompt {record.id!r}: {error}") from None
-        warn_of_ignored_tools(tokenizer, records)
+        self.first_turns = [self._first_turn(record) for record in records]
         self._seeds = _seeds(self.params.seed, self.hashes) if params.temperature else {}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings of a run that no backend has a say in."""
+        sampling = asdict(self.params, dict_factory=with_lists)
+        return {
+            "prompts": {"hash": digest(sorted(self.hashes.values()))},
+            "thinking": self.thinking,
+            "max_tokens": sampling.pop("max_tokens"),
+            "sampling": sampling,
+        }
 
     def params_for(self, turn: Turn) -> SamplingParams:
         return replace(self.params, seed=self._seeds[turn.id]) if self._seeds else self.params
@@ -75,31 +73,50 @@ class Workload:
         """Returns the record's next turn, if it has one."""
         if turn.number == len(turn.record.follow_ups):
             return None
-        reply = (
-            self._tokenizer.as_message(answer),
-            {"role": "user", "content": turn.record.follow_ups[turn.number]},
-        )
+        reply = self._as_message(answer), {"role": "user", "content": turn.record.follow_ups[turn.number]}
         return self._turn(turn.record, turn.number + 1, turn.messages + reply)
 
-    def _turn(self, record: PromptRecord, number: int, messages: tuple[Message, ...]) -> Turn:
-        token_ids = encode_prompt(self._tokenizer, messages, record.tools, self.thinking, self.raw)
-        if not self.raw:
-            keywords = template_keywords(record.tools, self.thinking)
-            self.keeps_tokens_as_text |= self._tokenizer.keeps_as_text(messages, **keywords)
-        return Turn(record, number, messages, token_ids)
+    def turns(self, answers: Mapping[str, RequestResult]) -> Iterator[Turn]:
+        """Yields each conversation's turns, up to and including the first that `answers` lacks."""
+        for first in self.first_turns:
+            turn: Turn | None = first
+            while turn:
+                yield turn
+                turn = self.after(turn, answers[turn.id].text) if turn.id in answers else None
 
-    def _admit(self, record: PromptRecord, max_seq_len: int) -> None:
-        last = first = self._turn(record, 0, tuple(record.messages))
-        while following := self.after(last, ""):
-            last = following
-        length = len(last.token_ids) + last.number * self.params.max_tokens
-        if not first.token_ids:
+    def _first_turn(self, record: PromptRecord) -> Turn:
+        try:
+            last = first = self._turn(record, 0, tuple(record.messages))
+            while following := self.after(last, ""):
+                last = following
+            self._check(first, last)
+        except PromptError as error:
+            raise PromptError(f"prompt {record.id!r}: {error}") from None
+        return first
+
+    def _as_message(self, answer: str) -> Message:
+        thoughts, has_thoughts, content = answer.rpartition("</think>")
+        if not has_thoughts:
+            return {"role": "assistant", "content": answer}
+        reasoning = thoughts.rpartition("<think>")[2].strip("\n")
+        return {"role": "assistant", "content": content.lstrip("\n"), "reasoning_content": reasoning}
+
+    def _turn(self, record: PromptRecord, number: int, messages: tuple[Message, ...]) -> Turn:
+        return Turn(record, number, messages)
+
+    def _check(self, first: Turn, last: Turn) -> None:
+        """Refuses a conversation that cannot run. In `last`, the answers before it are empty."""
+        if self.raw and not raw_text(last.messages, last.record.tools):
             raise PromptError("it is empty")
-        if length >= max_seq_len:
-            size = f"with its earlier answers it can reach {length}" if last.number else f"it has {length}"
-            raise PromptError(f"{size} tokens, which leaves no room under max_seq_len ({max_seq_len})")
-        self.first_turns.append(first)
-        self.longest = max(self.longest, length + self.params.max_tokens)
+
+
+def raw_text(messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+    """Returns a prompt's text for a run with no chat template."""
+    if len(messages) != 1:
+        raise PromptError("it is a conversation, which needs the chat template that raw leaves out")
+    if tools:
+        raise PromptError("it has tools, which need the chat template that raw leaves out")
+    return messages[0]["content"]
 
 
 def _shown(message: Message) -> str:

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from dflash.errors import CheckpointError
-from dflash.eval.fingerprint import digest
+from dflash.eval.digest import digest
 from dflash.files import write_atomically
 from dflash.models.tokenizer import Tokenizer
 from dflash.prompts import PromptRecord

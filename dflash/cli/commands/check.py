@@ -2,7 +2,7 @@
 
 from dflash.cli.command import Command, Given
 from dflash.cli.eval_options import EVAL_FLAGS, GATE_FLAGS, measure, opened
-from dflash.files import write_atomically
+from dflash.cli.results import Results
 
 
 def check(given: Given) -> int:
@@ -17,13 +17,14 @@ def check(given: Given) -> int:
     rules = {key: given[key] for key in ("min_acceptance", "min_request_acceptance", "tolerance") if key in given}
     baseline = load_run(given["baseline"]) if given.get("baseline") else None
     gate.require_rules(baseline=baseline, **rules)
-    with opened(given | {"gate": True}) as (engine, prompts):
-        run = measure(given, engine, prompts, baseline)
-    verdict = gate.check(run, baseline=baseline, **rules)
-    print(f"{format_run(run)}\n\n{verdict}", flush=True)
-    for key, render in (("junit", render_junit), ("markdown", render_markdown)):
-        if key in given:
-            write_atomically(given[key], render(verdict))
+    with Results(given) as results:
+        with opened(given | {"gate": True}) as (engine, prompts):
+            run = measure(given, engine, prompts, results, baseline)
+        print(format_run(run), end="\n\n", flush=True)
+        verdict = gate.check(run, baseline=baseline, **rules)
+        results.write("junit", lambda: render_junit(verdict))
+        results.write("markdown", lambda: render_markdown(verdict))
+        print(verdict, flush=True)
     return int(not verdict.passed)
 
 

@@ -2,6 +2,7 @@
 
 from dflash.cli.command import Given
 from dflash.cli.eval_options import EVAL_FLAGS, EvalCommand, measure, opened
+from dflash.cli.results import Results
 
 
 def eval(given: Given) -> int:
@@ -9,12 +10,12 @@ def eval(given: Given) -> int:
 
     --speculation defaults to chain, as in published figures. Exits with 1 if a request ended with an error.
     """
-    with opened(given) as (engine, prompts):
-        run = measure(given, engine, prompts)
-
     from dflash.eval.text import format_run
 
-    print(format_run(run))
+    with Results(given) as results:
+        with opened(given) as (engine, prompts):
+            run = measure(given, engine, prompts, results)
+        print(format_run(run), flush=True)
     return int(any(request.finish_reason == "error" for request in run.requests))
 
 

@@ -20,6 +20,7 @@ from dflash.eval.doctor.workload_checks import Experiments, spread
 from dflash.eval.intervals import pooled
 from dflash.eval.measure import as_records, evaluate
 from dflash.eval.run import RequestResult, Run
+from dflash.eval.tokenized import TokenizedWorkload
 from dflash.eval.workload import Workload
 from dflash.prompts import PromptRecord
 from dflash.request import SamplingParams
@@ -72,7 +73,7 @@ def examine(
 ) -> Diagnosis:
     """Diagnoses `run`, which `engine` made from `records` and `params`."""
     pair, raw = engine.pair, run.settings["template"] is None
-    workload = Workload(records, params, pair.tokenizer, engine.max_seq_len, run.settings["thinking"], raw)
+    workload = TokenizedWorkload(records, params, pair.tokenizer, engine.max_seq_len, run.settings["thinking"], raw)
     # A later turn that left no room for an answer never reached the models.
     ran = [request for request in run.requests if request.prompt_tokens < engine.max_seq_len]
     broken = [request for request in ran if request.finish_reason == "error" or request.nonfinite_drafts]
@@ -116,13 +117,9 @@ def _requests_to_replay(requests: list[RequestResult], broken: list[RequestResul
 def _cases(workload: Workload, run: Run, wanted: set[str]) -> Iterator[Case]:
     """Rebuilds the wanted requests' prompts, since a run does not keep their tokens."""
     by_id = {request.id: request for request in run.requests}
-    for first in workload.first_turns:
-        turns = [first]
-        while following := workload.after(turns[-1], by_id[turns[-1].id].text):
-            turns.append(following)
-        for turn in turns:
-            if turn.id in wanted:
-                yield Case(turn.id, turn.token_ids, by_id[turn.id].token_ids, by_id[turn.id].emitted)
+    for turn in workload.turns(by_id):
+        if turn.id in wanted:
+            yield Case(turn.id, turn.token_ids, by_id[turn.id].token_ids, by_id[turn.id].emitted)
 
 
 def _is_argmax(params: SamplingParams) -> bool:

@@ -19,6 +19,7 @@ from dflash.eval.measure import evaluate
 from dflash.eval.prompt_tokens import template_keywords
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.text import listed
+from dflash.eval.tokenized import TokenizedWorkload
 from dflash.eval.workload import Workload
 from dflash.prompts import PromptRecord, load_prompts
 from dflash.request import SamplingParams
@@ -130,7 +131,7 @@ class Experiments:
         fitting = []
         for record in records:
             try:
-                Workload([record], params, self.engine.pair.tokenizer, self.engine.max_seq_len, **template)
+                TokenizedWorkload([record], params, self.engine.pair.tokenizer, self.engine.max_seq_len, **template)
             except PromptError:
                 continue
             fitting.append(record)

@@ -1,14 +1,12 @@
 """Fills the report's template. All text passes through `_visible` and then through Jinja's escaping."""
 
-import json
 import re
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jinja2
 
 from dflash.eval.report import plots
-from dflash.eval.run import RequestResult, Run
+from dflash.eval.run import RequestResult, Run, flat_settings
 from dflash.eval.summary import summarize
 from dflash.eval.text import describe_speculation
 
@@ -36,7 +34,7 @@ def render_report(run: Run) -> str:
     return environment.get_template("page.html").render(
         run=run,
         summary=summary,
-        settings=dict(_flatten(run.settings)),
+        settings=dict(flat_settings(run.settings)),
         speculation=describe_speculation(run, summary),
         plots=plots,
         reach=plots.reach_chart(summary.reach) if summary.reach else None,
@@ -60,11 +58,3 @@ def _visible(value: Any) -> Any:
 
 def _figure(value: float | None, spec: str = ",.2f") -> str:
     return "–" if value is None else format(value, spec)
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
