@@ -136,6 +136,25 @@ def test_running_out_of_memory_inside_a_capture(pair, monkeypatch):
     assert traces(engine.generate(PROMPTS, PARAMS)) == wanted
 
 
+def test_warming_up_counts_no_prefix_hits(pair, monkeypatch):
+    """Only a GPU warms up, so the engine is told that it has one."""
+
+    class OnAGpu:
+        device = torch.device("cuda")
+
+        def __getattr__(self, name):
+            return getattr(loaded, name)
+
+    engine = pair.engine(max_batch=2)
+    loaded, passes = engine.pair, []
+    monkeypatch.setattr(Engine, "pair", OnAGpu())
+    failing(monkeypatch, None, when=passes.append)
+    engine.warm_up()
+    assert sum(not rows.uniform for rows in passes) == 4
+    engine.generate([[0] * 40], SamplingParams(1))
+    assert engine.stats().prefix_hit_tokens == 0
+
+
 @pytest.mark.gpu
 def test_warming_up_is_no_use_of_the_prefix_cache(hybrid_pair):
     engine = hybrid_pair.engine(device="cuda", max_batch=2, max_prefill_tokens=32)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,19 +75,37 @@ def test_closing_tells_the_threads_that_wait(pair, monkeypatch):
                 call.result(PATIENCE)
 
 
-@pytest.mark.parametrize("at", range(1, 4))
-def test_a_stream_that_is_collected_in_the_middle_of_a_step_harms_nobody(pair, monkeypatch, at):
-    wanted, engine, passes = solo(pair, PROMPTS[1:3], PARAMS), pair.engine(), iter(range(1000))
-    cycle = [engine.stream(PROMPTS[0], SamplingParams(200))]
-    cycle.append(cycle)
-    next(cycle[0])
-    gc.disable()
+def test_a_stream_that_is_collected_in_the_middle_of_a_step_harms_nobody(pair):
+    """The collector finds a running stream at each line of the host's step in turn."""
+    (wanted,), engine = solo(pair, PROMPTS[1:2], PARAMS), pair.engine()
+    tried, garbage, done = set(), [], []
+
+    def collect_once(frame):
+        place = frame.f_code, frame.f_lineno
+        if garbage and place not in tried:
+            tried.add(place)
+            stream = garbage.pop()
+            gc.collect(0)
+            assert stream() is None
+
+    gc.disable()  # so that each cycle stays in the youngest generation, which is quick to collect
     try:
-        del cycle
-        in_every_pass(monkeypatch, lambda tokens: next(passes) == at - 1 and gc.collect())
-        assert traces(engine.generate(PROMPTS[1:3], PARAMS)) == wanted
+        while not garbage:
+            if not engine.busy:
+                engine.add(PROMPTS[1], PARAMS)
+            cycle = [engine.stream(PROMPTS[5], SamplingParams(200))]
+            cycle.append(cycle)
+            next(cycle[0])
+            garbage.append(weakref.ref(cycle[0]))
+            del cycle
+            with at_each_line(collect_once, ("dflash.engine.", "dflash.scheduler.", "dflash.runner.runner")):
+                done += [piece.completion for piece in engine.step() if piece.completion]
+        gc.collect(0)
     finally:
         gc.enable()
+    done += drain(engine).values()
+    assert traces(done) == [wanted] * len(done)
+    assert len(tried) > 150
     assert_idle(engine)
 
 

@@ -174,12 +174,12 @@ def run(engine):
 def test_every_way_to_name_an_adapter_gives_the_merged_model(pair, spare, adapter, hub, tmp_path, caplog):
     write_adapter(tmp_path / "again", pair.target).merge_and_unload().save_pretrained(tmp_path / "merged")
     wanted = run(tiny.TinyPair(tmp_path / "merged", pair.draft).engine())
-    assert run(pair.engine(adapter=adapter)) == wanted != run(pair.engine())
-    assert run(tiny.TinyPair(adapter, pair.draft).engine()) == wanted
-
     shutil.copytree(adapter, spare.target, dirs_exist_ok=True)
-    assert run(spare.engine()) == run(spare.engine(adapter=spare.target)) == wanted
+    assert run(spare.engine()) == wanted != run(pair.engine())
     assert "adapter beside its weights, which is merged" in caplog.text
+
+    assert run(pair.engine(adapter=adapter)) == run(spare.engine(adapter=spare.target)) == wanted
+    assert run(tiny.TinyPair(adapter, pair.draft).engine()) == wanted
     with pytest.raises(OptionError, match="has an adapter of its own"):
         spare.engine(adapter=adapter)
 
