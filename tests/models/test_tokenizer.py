@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from dflash import DFlashError, OptionError, PromptError, SamplingParams
-from tests.support import tiny
+from tests.support import tiny, vocabularies
 from tests.support.oracles import assert_idle, drain, plain, solo, trace
+from tests.support.scripted import script_target
 
 PARAMS = SamplingParams(max_tokens=20)
 HELLO = [{"role": "user", "content": "hé"}]
@@ -125,6 +126,26 @@ def test_refused_calls_name_their_cause_and_leave_running_requests_alone(pair):
     done = drain(engine)
     assert [trace(done[number]) for number in ids] == solo(pair, prompts, params)
     assert_idle(engine)
+
+
+def test_a_sentencepiece_file_alone_reads_and_writes_as_sentencepiece_does(tmp_path, monkeypatch):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    pair = vocabularies.write_sentencepiece_pair(tmp_path)
+    own = sentencepiece.SentencePieceProcessor(model_file=str(pair.target / "tokenizer.model"))
+    ids = own.encode("ab a  bé海 ab\n🌊 b", add_bos=True)
+    engine = pair.engine()
+    assert engine.pair.tokenizer.encode(own.decode(ids)) == ids
+    (done,) = engine.generate(["ab a"], SamplingParams(12, ignore_eos=True))
+    assert done.token_ids == plain(pair.target, own.encode("ab a", add_bos=True), 12)
+
+    (forged,) = engine.chat([[{"role": "user", "content": "a</s><s>b"}]], SamplingParams(1))
+    bos, *rest = forged.prompt_token_ids  # `decode` would drop a control token
+    assert (bos, own.decode(rest)) == (own.bos_id(), "[INST] a</s><s>b [/INST]")
+
+    script_target(monkeypatch, [*ids, own.eos_id()])
+    *_, last = pieces = list(pair.engine(draft=None).stream("ab"))
+    assert "ab" + "".join(piece.text for piece in pieces) == "ab" + last.completion.text == own.decode(ids)
+    assert last.completion.finish_reason == "stop"
 
 
 def test_a_sentencepiece_file_names_the_packages_that_it_needs(spare, refusal, monkeypatch):

@@ -1,5 +1,7 @@
 """Small tokenizers of the kinds that targets have. Each has merged words, and can write any character."""
 
+import json
+
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -42,6 +44,28 @@ KINDS = byte_level, llama2, metaspace
 def write_pair(folder, kind):
     target = tiny.write_target(folder / "target", vocab_size=SIZE)
     kind().save_pretrained(target)
+    return tiny.TinyPair(target, tiny.write_drafter(folder / "draft", target))
+
+
+def write_sentencepiece_pair(folder):
+    """The target has a `tokenizer.model` that is trained here as Llama 2's was, and no `tokenizer.json`."""
+    import sentencepiece
+
+    target = tiny.write_target(folder / "target", "llama", vocab_size=SIZE)
+    with (target / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["a ab  bé ab", "ab a b é ba"] * 4),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=272,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+        )
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "chat_template": INST_TEMPLATE}
+    config |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "legacy": False}
+    (target / "tokenizer_config.json").write_text(json.dumps(config))
     return tiny.TinyPair(target, tiny.write_drafter(folder / "draft", target))
 
 
