@@ -63,6 +63,11 @@ def load_prompts(
             f"warning: {label}: the text in {', '.join(map(repr, reader.unused))} is not used. "
             "To make it part of the prompt, name it in prompt_format (--prompt-format)"
         )
+    if reader.unused_in_messages:
+        logger.warning(
+            f"warning: {label}: the text in a message's {', '.join(map(repr, reader.unused_in_messages))} is not used. "
+            "To make it part of the prompt, put it in the message's content"
+        )
     return records
 
 

@@ -1,7 +1,7 @@
 """Reads a prompt's value, which is text, a list of turns or a list of messages, as a conversation."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dflash.errors import PromptError
@@ -19,6 +19,9 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_CONTENT_KEYS = ("content", "value", "text")
+# Leaving these out of a message loses nothing: they only label it, or are read under another name.
+_NEVER_UNUSED = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS, "id", "type", "status", "tool_calls", "function_call"))
 
 
 def is_message(value: Any) -> bool:
@@ -46,6 +49,16 @@ def read_conversation(key: str, value: Any) -> Conversation:
     if is_blank(first):
         raise PromptError(f"the first turn of {key} is empty")
     return [{"role": "user", "content": first}], [turn for turn in later if not is_blank(turn)]
+
+
+def unused_fields(value: Any, messages: list[Message]) -> Iterator[tuple[str, Any]]:
+    """Yields each key and value, such as a speaker's `name`, that `read_conversation` left out of these messages."""
+    entries = value if isinstance(value, list) else [value]
+    entries = [entry for turn in entries for entry in (turn if isinstance(turn, list) else [turn])]
+    for entry, message in zip(entries, messages, strict=False):
+        for key in entry if isinstance(entry, Mapping) else ():
+            if plain_key(key) not in _NEVER_UNUSED and plain_key(key) not in message:
+                yield key, entry[key]
 
 
 def split_turns(messages: list[Message], follow_ups: list[str]) -> Conversation:
@@ -96,7 +109,7 @@ def _speaker(what: str, entry: Any) -> str:
 def _message(what: str, entry: Any) -> Message:
     speaker = _speaker(what, entry)
     role = _ROLES[speaker]
-    content = next((value for key, value in entry.items() if plain_key(key) in ("content", "value", "text")), None)
+    content = next((value for key, value in entry.items() if plain_key(key) in _CONTENT_KEYS), None)
     calls = entry.get("tool_calls") or entry.get("function_call")
     if speaker == "function_call":  # ShareGPT gives the call as the message's value
         content, calls = None, content

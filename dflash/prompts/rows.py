@@ -22,7 +22,14 @@ from dflash.prompts.keys import (
     is_blank,
     plain_key,
 )
-from dflash.prompts.messages import Conversation, content_text, is_text_parts, read_conversation, split_turns
+from dflash.prompts.messages import (
+    Conversation,
+    content_text,
+    is_text_parts,
+    read_conversation,
+    split_turns,
+    unused_fields,
+)
 from dflash.prompts.prompt_format import PromptFormat
 from dflash.prompts.record import Message, PromptRecord, Tool
 from dflash.prompts.tools import read_tools
@@ -40,6 +47,7 @@ _NEVER_PROMPT = frozenset(
 )
 # These are part of the question even if they hold only numbers.
 _PART_OF_QUESTION = frozenset((*FALLBACK_KEYS, "context", "choices", "options"))
+_MOST_NAMED = 20  # keys in one warning
 
 
 def holds_prompt(row: Any) -> bool:
@@ -74,6 +82,7 @@ class RowReader:
     def __init__(self, all_turns: bool, prompt_format: PromptFormat | None) -> None:
         self._all_turns, self._format = all_turns, prompt_format
         self.unused: list[str] = []
+        self.unused_in_messages: list[str] = []
 
     def read(self, row: Any, number: int) -> PromptRecord:
         """Returns the row's record. An error says what is wrong, and the caller adds where."""
@@ -94,6 +103,7 @@ class RowReader:
             used.update(self._format.columns)
         else:
             messages, follow_ups = _conversation(row, fields, used)
+            self._note_unused_in_messages(row, used, messages)
             _add_context(messages, fields, used)
         _add_system(messages, fields, used)
         tools = _tools(fields, used)
@@ -111,10 +121,17 @@ class RowReader:
     def _note_unused(self, row: Mapping[str, Any], used: set[str]) -> None:
         for key, value in row.items():
             plain = plain_key(key)
-            if plain in used or plain in _NEVER_PROMPT or len(self.unused) == 20 or key in self.unused:
+            if plain in used or plain in _NEVER_PROMPT or len(self.unused) == _MOST_NAMED or key in self.unused:
                 continue
             if _holds_words(value) or (plain in _PART_OF_QUESTION and not is_blank(value)):
                 self.unused.append(key)
+
+    def _note_unused_in_messages(self, row: Mapping[str, Any], used: set[str], messages: list[Message]) -> None:
+        noted = self.unused_in_messages
+        for conversation in (value for key, value in row.items() if plain_key(key) in used):
+            for key, value in unused_fields(conversation, messages):
+                if key not in noted and len(noted) < _MOST_NAMED and _holds_words(value):
+                    noted.append(key)
 
 
 def _request_key(row: Mapping[str, Any]) -> str | None:

@@ -13,6 +13,7 @@ MAX_BYTES = 2**29  # of a file, and of what it unpacks to
 
 # A line with one or two accents fits several code pages about equally well. The commonest one wins such a tie.
 _WESTERN, _TIE = "Windows-1252", 0.01
+_LATIN = ("cp1250", "cp1252", "cp1254", "cp1257", "cp1258", "utf-8")
 _CERTAIN = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # chardet names a byte order only where no mark gave it
 _ENCODING_HINT = "save the file as UTF-8, or name its encoding with encoding (--encoding)"
 
@@ -75,12 +76,18 @@ def _detect(data: bytes, label: str) -> str:
         return "utf-8"
     import chardet
 
+    is_plain = not re.search(rb"[\0-\x08]", data)  # unlike UTF-16, and unlike any image or archive
+    if is_plain and data[:1].isalpha():
+        data = b" " + data  # or else "BMI" is taken for the start of an image
+    # Other scripts spell whole words outside ASCII. Yet chardet often takes a lone "è" or "à" for a Cyrillic word.
+    is_latin = is_plain and not re.search(rb"[\x80-\xff]{2}", data)
     # With the DOS, Mac and mainframe code pages as candidates, short Windows-1252 files are often taken for those.
     found, *others = chardet.detect_all(
         data,
         ignore_threshold=True,
         max_bytes=len(data),
         encoding_era=chardet.EncodingEra.MODERN_WEB,
+        include_encodings=_LATIN if is_latin else None,
         prefer_superset=True,
         no_match_encoding="utf-8",
     )

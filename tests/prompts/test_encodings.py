@@ -68,6 +68,27 @@ def test_windows_1252_wins_a_tie(read, prompt):
     assert texts(read("a.txt", prompt.encode("cp1252"))) == [prompt]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "prompt"),
+    [
+        ("cp1252", "Perché è così?"),
+        ("cp1252", "La macchina non è in rete"),
+        ("cp1252", "Mises à jour recommandées"),
+        ("cp1252", "Explain µs and ±"),
+        ("cp1252", "BMI für Männer?"),
+        ("cp1252", "ID3 tags in a café"),
+        ("cp1250", "Proč je moře slané?"),
+        ("cp1251", "BMW дороже, чем Лада?"),
+        ("cp1254", "Gökyüzü neden mavi? Işık dağılır"),
+        ("cp949", "하늘은 왜 파란가요"),
+        ("utf-16", "天空为什么"),
+    ],
+    ids=ascii,
+)
+def test_one_line_is_taken_for_no_other_script_and_for_no_image(read, encoding, prompt):
+    assert texts(read("a.txt", prompt.encode(encoding))) == [prompt]
+
+
 def test_a_nul_does_not_silently_make_a_file_utf16(read, caplog):
     with pytest.raises(PromptError, match="line 2: there is a NUL"):
         read("a.txt", "id,prompt\na,Où est la crème brûlée?\0\nb,Why is the café shut?\n")

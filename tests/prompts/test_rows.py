@@ -1,6 +1,7 @@
 """A row is read whole, and text that reaches no prompt is named."""
 
 import json
+import re
 
 import pytest
 
@@ -103,6 +104,24 @@ def test_unused_text_is_named_once(read, caplog, row, unused):
     assert texts(read("a.jsonl", jsonl([row, row]))) == ["q", "q"]
     (warning,) = caplog.messages
     assert f"a.jsonl: the text in {unused} is not used" in warning
+
+
+@pytest.mark.parametrize(
+    ("row", "unused"),
+    [
+        ({"messages": [system("Hi") | {"name": "rules"}, user("Why?") | {"name": "ada"}]}, "'name'"),
+        ({"question": [[user("Why?") | {"Name": "ada", "mood": "calm"}]]}, "'Name', 'mood'"),
+        ({"input": [user("a"), assistant("b") | {"reasoning_content": "Hm."}, user("Why?")]}, "'reasoning_content'"),
+        ({"messages": [user("Why?") | {"name": None, "weight": 1, "id": "m1"}, assistant("b") | {"name": "bot"}]}, ""),
+        ({"messages": [user("a"), calling("f", "{}"), result("1") | {"name": "f"}, user("Why?")]}, ""),
+    ],
+)
+def test_unused_text_in_a_message_is_named_once(read, caplog, row, unused):
+    """It stays out of the record, whose hash stored runs hold."""
+    records = read("a.jsonl", jsonl([row, row]))
+    assert records[0].messages[-1] == user("Why?")
+    named = [re.search(r"a message's (.*) is not used", record.message)[1] for record in caplog.records]
+    assert named == ([unused] if unused else [])
 
 
 def test_an_unused_column_is_named_as_its_header_spells_it(read, caplog):
