@@ -74,7 +74,7 @@ def _location(name: str, value: Any) -> str:
     return value
 
 
-def _revision(name: str, value: Any) -> str:
+def checked_revision(name: str, value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[^\s\0/]\S*", value) or ".." in value:
         raise OptionError(f"{name} must be a branch, a tag or a commit, not {value!r}")
     return value
@@ -136,8 +136,10 @@ class EngineOptions:
         ("auto", "fp8"),
         none_help="Run the drafter as it is stored.",
     )
-    revision: str | None = option(None, "The target's branch, tag or commit on the hub. Default: main.", _revision)
-    draft_revision: str | None = option(None, "The drafter's branch, tag or commit on the hub.", _revision)
+    revision: str | None = option(
+        None, "The target's branch, tag or commit on the hub. Default: main.", checked_revision
+    )
+    draft_revision: str | None = option(None, "The drafter's branch, tag or commit on the hub.", checked_revision)
     adapter: str | None = option(
         None, "A PEFT LoRA adapter to merge into the target: a hub id or a folder.", _location, is_location=True
     )

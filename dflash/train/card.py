@@ -32,6 +32,9 @@ def model_card(
     if options.adapter:
         target += f" with the adapter {_code(_name(options.adapter))}"
         target_flags += " --adapter ADAPTER"
+    start = _code(_name(options.init)) if options.init else "random weights"
+    if options.init_revision:
+        start += f" at {_code(options.init_revision)}"
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     measured = "No prompt was held out, so acceptance was not measured."
     if acceptance is not None:
@@ -72,7 +75,7 @@ The target's own answers to {data["prompts"]:,} distinct prompts from {_code(_na
 
 ## Recipe
 
-`dflash train` {__version__} with Muon, from {_code(_name(options.init)) if options.init else "random weights"}: \
+`dflash train` {__version__} with Muon, from {start}: \
 {progress.step:,} steps in {progress.seconds:,.0f} s on {hardware}.
 
 | Setting | Value |

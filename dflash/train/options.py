@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dflash import checks
-from dflash.config import DEFAULT_TARGET, MAX_BATCH, MAX_BLOCK_SIZE, EngineOptions
+from dflash.config import DEFAULT_TARGET, MAX_BATCH, MAX_BLOCK_SIZE, EngineOptions, checked_revision
 from dflash.errors import OptionError
 
 SHAPE = ("layers", "intermediate_size", "heads", "kv_heads", "head_dim", "rope_theta", "taps", "mask_token_id")
@@ -94,6 +94,7 @@ class TrainOptions:
     adapter: str | None = None
     prompt_format: str | None = None
     encoding: str | None = None
+    init_revision: str | None = None
 
     def __post_init__(self) -> None:
         engine = EngineOptions(
@@ -111,6 +112,8 @@ class TrainOptions:
             raise OptionError("gamma is for loss='decay' (--loss decay)")
         if self.raw and self.thinking is not None:
             raise OptionError("thinking is for the chat template, which raw leaves out")
+        if self.init is None and self.init_revision is not None:
+            raise OptionError("init_revision is given, but there is no drafter to start from; give init (--init)")
         if self.init is not None and (given := [name for name in SHAPE if getattr(self, name) is not None]):
             raise OptionError(f"the drafter given as init has its own shape; leave out {', '.join(given)}")
 
@@ -129,6 +132,8 @@ def _checked(name: str, value: Any) -> Any:
         return checks.flag(name, value)
     if name == "taps":
         return [checks.integer("each of taps", tap, 0) for tap in checks.items(name, value)]
+    if name == "init_revision":
+        return checked_revision(name, value)
     if name == "answers":
         return _folder(name, value)
     if name == "init" and not (isinstance(value, str) and value.strip()):

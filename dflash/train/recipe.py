@@ -1,6 +1,7 @@
 """Chooses the training defaults that follow from the target and the device."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -33,6 +34,16 @@ def with_known_drafter(options: TrainOptions, target: Source) -> TrainOptions:
     return replace(options, init=pair.drafter)
 
 
+def open_init(options: TrainOptions) -> Source | None:
+    """Opens the drafter to start from, once, so that its config, weights and hash are of one commit."""
+    if options.init is None:
+        return None
+    is_shipped = options.init == known.DEFAULT_NAME
+    if options.init_revision is not None and (is_shipped or os.path.isdir(os.path.expanduser(options.init))):
+        raise OptionError(f"init_revision is for a hub id, and {options.init} is a folder; leave init_revision out")
+    return Source(options.init, "drafter", options.init_revision)
+
+
 def with_defaults(
     options: TrainOptions, base: str, target: ModelSpec, block_size: int, device: torch.device
 ) -> TrainOptions:
@@ -59,9 +70,11 @@ def default_steps(tokens: int, tokens_a_step: int) -> int:
     return max(100, math.ceil(_EPOCHS * tokens / tokens_a_step))
 
 
-def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) -> tuple[dict[str, Any], DraftSpec]:
+def draft_shape(
+    options: TrainOptions, init: Source | None, target: ModelSpec, tokenizer: Tokenizer
+) -> tuple[dict[str, Any], DraftSpec]:
     """Returns the `config.json` that the drafter will be saved with, and the spec that it gives."""
-    if options.init is None:
+    if init is None:
         split = 1 if options.head_dim or target.head_dim % _WIDEST_HEAD else target.head_dim // _WIDEST_HEAD
         heads = options.heads or target.heads * split
         config = drafter_config(
@@ -80,12 +93,11 @@ def draft_shape(options: TrainOptions, target: ModelSpec, tokenizer: Tokenizer) 
             return config, draft_spec(config, target, "the new drafter")
         except CheckpointError as error:
             raise OptionError(str(error)) from None
-    source = Source(options.init, "drafter")
-    config = source.json("config.json")
-    spec = draft_spec(config, target, source.label)
+    config = init.json("config.json")
+    spec = draft_spec(config, target, init.label)
     if spec.dflash2 or spec.head_size:
         kind = "a DFlash 2" if spec.dflash2 else "in the speculators layout"
-        raise OptionError(f"{source.label} is {kind}, which can be served but not trained; leave out init (--init)")
+        raise OptionError(f"{init.label} is {kind}, which can be served but not trained; leave out init (--init)")
     spec = replace(spec, block_size=options.block_size or spec.block_size)
     # `auto_map` names code beside the old weights, which is not copied.
     config = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype", "_name_or_path")}
@@ -119,9 +131,9 @@ def _mask_token(target: ModelSpec, tokenizer: Tokenizer) -> int:
     return next(token for token in choices if token is not None and token < target.vocab_size)
 
 
-def first_weights(spec: DraftSpec, init: str | None, seed: int, device: torch.device) -> Drafter:
+def first_weights(spec: DraftSpec, init: Source | None, seed: int, device: torch.device) -> Drafter:
     with torch.device("meta"):
         drafter = Drafter(spec)
     if init is not None:
-        return load_weights(drafter, Source(init, "drafter"), torch.float32, device)
+        return load_weights(drafter, init, torch.float32, device)
     return random_weights(drafter, torch.float32, device, seed, std=0.5 / spec.stack.hidden_size**0.5)

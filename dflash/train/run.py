@@ -20,7 +20,6 @@ from dflash.eval.prompt_tokens import encode_record, warn_of_ignored_tools
 from dflash.files import check_writable
 from dflash.models.drafters.export import FILES, save_drafter
 from dflash.models.drafters.spec import ARCHITECTURE
-from dflash.models.loading.source import Source
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Tokenizer
 from dflash.parallel.watchdog import detect_lost_rank
@@ -105,7 +104,8 @@ class _Run:
         if tokenizer.backend is None:
             raise CheckpointError(f"{source.label} has no tokenizer, and training starts from text")
         given = recipe.with_known_drafter(given, source)
-        self.config, self.draft = recipe.draft_shape(given, target, tokenizer)
+        self.init = recipe.open_init(given)
+        self.config, self.draft = recipe.draft_shape(given, self.init, target, tokenizer)
         self.options = options = recipe.with_defaults(given, source.name, target, self.draft.block_size, team.device)
         settings = AnswerSettings(options.raw, options.thinking, options.max_tokens)
         encode_record(tokenizer, records[0], options.thinking, options.raw)
@@ -118,7 +118,7 @@ class _Run:
         options, team = self.options, self.team
         record = None if options.answers_only else team.first(lambda: self._claim_out(stack))
         pair = self.pair_spec.build(self.dtype, team.device)
-        drafter = recipe.first_weights(self.draft, options.init, options.seed, team.device)
+        drafter = recipe.first_weights(self.draft, self.init, options.seed, team.device)
         settings = self._settings()
         if record:
             record.check_settings(settings)
@@ -178,7 +178,7 @@ class _Run:
             "target": answers.target_hash,
             "tokenizer": answers.tokenizer_hash,
             "prompts": answers.prompts_hash,
-            "init": options.init and checkpoint_hash(Source(options.init, "drafter")),
+            "init": self.init and checkpoint_hash(self.init),
             **recipe.shape_settings(self.config, self.draft),
             **{name: getattr(options, name) for name in _BINDING},
             "dtype": str(self.dtype).removeprefix("torch."),

@@ -128,6 +128,27 @@ def test_a_revision_keeps_a_drafter_that_was_retrained(hub, commits, pair, tmp_p
     assert evaluate(engine(), ["abcdef"], PARAMS).settings["draft"]["commit"] == commit
 
 
+def test_training_starts_from_the_drafters_revision(hub, pair, cli, tmp_path):
+    hub.publish("me/draft", pair.draft, "v1")
+    hub.publish("me/draft", tiny.write_drafter(tmp_path / "later", pair.target, seed=5))
+    (tmp_path / "prompts.txt").write_text("abcdef\nfedcba\n")
+    flags = "--model", pair.target, "--device=cpu", "--prompts", tmp_path / "prompts.txt", "--max-tokens=12"
+    flags += "--batch-tokens=64", "--batch-anchors=8", "--steps=1", "--held-out=0"
+
+    def trained(out, *init):
+        assert cli("train", *flags, "--out", tmp_path / out, "--init", *init)[0] == 0
+        return (tmp_path / out / "model.safetensors").read_bytes()
+
+    assert trained("a", "me/draft", "--init-revision=v1") == trained("b", pair.draft) != trained("c", "me/draft")
+    assert "from `me/draft` at `v1`" in (tmp_path / "a/README.md").read_text()
+    for init, words in (
+        (["--init=me/draft"], "has no revision 'v2'"),
+        (["--init", pair.draft], "init_revision is for a hub id"),
+        ([], "no drafter to start from"),
+    ):
+        assert words in cli("train", *flags, "--out", tmp_path / "d", "--init-revision=v2", *init)[2]
+
+
 def test_a_run_records_what_was_loaded_and_compares_with_a_folder(hub, commits, pair, tmp_path):
     loaded = engine()
     hub.publish("me/target", tiny.write_target(tmp_path / "later", seed=5))

@@ -111,5 +111,5 @@ def test_other_layouts_are_refused_by_name_before_any_work(quick, pair, tmp_path
 @pytest.mark.parametrize(("name", "shape"), [("qwen3.5-4b", (32, 8, 128, 9216)), ("qwen3-30b-a3b", (32, 4, 128, 6144))])
 def test_default_shapes_for_wide_heads_and_experts(name, shape):
     options = TrainOptions("prompts", "out", mask_token_id=0)
-    stack = recipe.draft_shape(options, shape_spec(name).target, Tokenizer())[1].stack
+    stack = recipe.draft_shape(options, None, shape_spec(name).target, Tokenizer())[1].stack
     assert (stack.heads, stack.kv_heads, stack.head_dim, stack.intermediate_size) == shape

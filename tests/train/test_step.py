@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from dflash.models.loading.source import Source
 from dflash.models.pair import PairSpec
 from dflash.models.views import run_drafter, run_target
 from dflash.train import loss as loss_module
@@ -32,7 +33,7 @@ def examples_of(lengths, prompt_length=3):
 
 def learner_of(target, draft, speedups=Speedups(), dtype=torch.float32, device=CPU):  # noqa: B008
     spec = PairSpec.read(str(target), str(draft))
-    drafter = first_weights(spec.draft, str(draft), 0, device)
+    drafter = first_weights(spec.draft, Source(str(draft), "drafter"), 0, device)
     return Learner(spec.build(dtype, device).target, drafter, Team(device).accelerator, speedups)
 
 

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, Engine, OptionError, PromptError, SamplingParams
+from dflash.models.loading.source import Source
 from dflash.models.pair import PairSpec
 from dflash.speculation.dflash import DFlashProposer
 from dflash.train import run, train
@@ -73,7 +74,7 @@ def test_training_and_serving_give_the_same_draft_logits(trained, monkeypatch):
     (done,) = pair.engine(max_batch=1).generate(tiny.random_prompts([9]), PARAMS)
 
     spec, cpu = PairSpec.read(str(pair.target), str(pair.draft)), torch.device("cpu")
-    drafter = first_weights(spec.draft, str(pair.draft), 0, cpu)
+    drafter = first_weights(spec.draft, Source(str(pair.draft), "drafter"), 0, cpu)
     learner = Learner(spec.build(torch.float32, cpu).target, drafter, Team(cpu).accelerator, Speedups())
     tokens = np.array(done.prompt_token_ids + done.token_ids)
     example = Example(0, tokens, np.arange(len(tokens)) >= 9)

@@ -26,6 +26,7 @@ _FLAGS = (
     Flag("answers_only", SWITCH, "Stop when the answers are written."),
     Flag("max_batch", INTEGER, "Answers that each worker writes at once."),
     Flag("init", NAME_OR_PATH, "A drafter to adapt, in place of random weights; auto takes the known one."),
+    Flag("init_revision", TEXT, "The branch, tag or commit of --init on the hub. Default: main."),
     Flag("block_size", INTEGER, "The anchor and its drafts. Default: 16, or that of --init."),
     Flag("layers", INTEGER, "The drafter's layers. Default: 5, or fewer for a shallow target."),
     Flag("intermediate_size", INTEGER, "The width of the drafter's MLP. Default: the target's."),
