@@ -6,9 +6,11 @@ import sys
 
 import pytest
 
-from dflash import Engine, SamplingParams
+from dflash import SamplingParams
+from dflash.cli.app import main
 from dflash.eval import evaluate
 from dflash.runner.step import ModelStep
+from tests.support.ranks import launch
 from tests.support.scripted import script_target
 
 CHAIN = "--speculation", "chain", "--max-tokens", 20
@@ -27,15 +29,18 @@ class Keyboard(io.StringIO):
         return line
 
 
+def stdin_of(given):
+    """Bytes are piped, and text is typed."""
+    return io.TextIOWrapper(io.BytesIO(given)) if isinstance(given, bytes) else Keyboard(given)
+
+
 @pytest.fixture
 def chat(cli, pair, monkeypatch):
-    """Bytes are piped, and text is typed."""
     monkeypatch.delenv("NO_COLOR", raising=False)
     monkeypatch.delenv("FORCE_COLOR", raising=False)
 
     def run(given, *flags, pair=pair):
-        stdin = io.TextIOWrapper(io.BytesIO(given)) if isinstance(given, bytes) else Keyboard(given)
-        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(sys, "stdin", stdin_of(given))
         return cli("chat", *pair.flags, *CHAIN, *flags)
 
     return run
@@ -136,7 +141,30 @@ def test_piped_bytes_that_are_not_utf_8(chat, encoding):
     assert chat("café\n".encode(encoding)) == (2, "", "error: line 1 of the input is not UTF-8 text\n")
 
 
-def test_refusals_come_before_the_first_message(chat, monkeypatch):
+def test_refusals_come_before_the_first_message(chat):
     assert "shorten the message" in chat("", "--system", "a" * 50, "--max-seq-len", 40)[2]
-    monkeypatch.delattr(Engine, "from_options")
-    assert "not supported with several ranks" in chat("a\n", "--tensor-parallel", 2)[2]
+    assert "needs 2 ranks" in chat("a\n", "--tensor-parallel", 2)[2]
+
+
+def chat_as_rank(rank, inputs, flags):
+    """Only the first rank has any input."""
+    codes = []
+    for given in inputs:
+        sys.stdin = stdin_of(given[:0] if rank else given)
+        with pytest.raises(SystemExit) as stop:
+            main(["chat", *map(str, flags)])
+        codes.append(stop.value.code)
+    return codes
+
+
+def test_ranks_hold_the_conversation_that_one_process_does(chat, pair):
+    """A message that is too long costs a typed chat nothing, and ends a piped one."""
+    typed = "abc\n" + "a" * 70 + "\nfe\n/undo\nd\n"
+    inputs, flags = [typed, typed.encode(), b"abc\n\xff\n"], ["--max-seq-len", 64]
+    alone = [chat(given, *flags) for given in inputs]
+    first, second = launch(2, chat_as_rank, inputs, [*pair.flags, *CHAIN, *flags, "--tensor-parallel", 2])
+    assert first.result == second.result == [code for code, *_ in alone] == [0, 2, 2], first.err
+    speed = re.compile(r"[\d.]+ tokens/s")
+    assert speed.sub("", first.out) == speed.sub("", "".join(out for _, out, _ in alone))
+    assert re.findall("error: .*", first.err) == [re.search("error: .*", err)[0] for *_, err in alone]
+    assert (second.out, second.err) == ("", "")
