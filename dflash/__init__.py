@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dflash.config import KvCacheConfig
 from dflash.errors import CheckpointError, DFlashError, OptionError, PromptError, RankError
-from dflash.request import Completion, Piece, SamplingParams, TokenLogprobs
+from dflash.request import Completion, Piece, SamplingParams, TokenLogprobs, ToolCall, ToolCallDelta
 
 if TYPE_CHECKING:
     from dflash.engine.async_engine import AsyncEngine
@@ -26,6 +26,8 @@ __all__ = [
     "RankError",
     "SamplingParams",
     "TokenLogprobs",
+    "ToolCall",
+    "ToolCallDelta",
 ]
 
 # These names need torch, which takes seconds to import, so they load on first use.

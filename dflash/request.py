@@ -82,6 +82,28 @@ class TokenLogprobs:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    """A whole and well-formed call of one of the chat's tools. Its arguments were not checked against their schema."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default="", compare=False)
+    arguments_json: str = field(default="", compare=False, repr=False)
+    """The arguments as JSON text, spelt as they were streamed."""
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """More of a call's arguments, as JSON text. That text becomes valid only when the call has proved good."""
+
+    index: int
+    arguments: str
+    name: str | None = None
+    """Set in a call's first delta, as is `id`."""
+    id: str | None = None
+
+
+@dataclass(frozen=True)
 class Completion:
     """A finished request."""
 
@@ -100,11 +122,30 @@ class Completion:
     """One for each token, if `SamplingParams.logprobs` was set."""
     error: str | None = None
     """The cause, if `finish_reason` is "error"."""
+    content: str = field(default="", compare=False)
+    """The text without a chat's reasoning and tool calls."""
+    reasoning: str | None = field(default=None, compare=False)
+    """What a chat's answer has between `<think>` and `</think>`, if it has such a part."""
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
+    malformed_calls: int = field(default=0, compare=False)
+    """The calls that broke off, did not parse or named no tool of the chat. Their text is in `content`."""
 
     @property
     def acceptance_length(self) -> float | None:
         """Tokens per verify step, the target's own included."""
         return sum(self.emitted) / len(self.emitted) if self.emitted else None
+
+    def as_message(self) -> dict[str, Any]:
+        """Returns the assistant's message for the next turn's conversation, in OpenAI's shape."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments_json}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 @dataclass(frozen=True)
@@ -116,3 +157,7 @@ class Piece:
     token_ids: list[int]
     completion: Completion | None = None
     logprobs: list[TokenLogprobs] | None = None
+    content: str = field(default="", compare=False)
+    """More of `Completion.content`. It lags behind `text` while that could be part of a tag or a call."""
+    reasoning: str = field(default="", compare=False)
+    tool_calls: list[ToolCallDelta] = field(default_factory=list, compare=False)

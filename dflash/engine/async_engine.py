@@ -60,6 +60,11 @@ class AsyncEngine:
         """Why the engine takes no more requests, if it is closed or has died."""
         return self._thread.stopped
 
+    @property
+    def error(self) -> BaseException | None:
+        """What the engine has died of."""
+        return self._thread.error
+
     async def generate(self, prompts: Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Continues raw texts or lists of token ids. If one is refused, none runs."""
         return await self._complete(await self.off_loop(self.inputs.from_prompts, prompts, params))
@@ -67,7 +72,11 @@ class AsyncEngine:
     async def chat(
         self, conversations: Sequence[Conversation], params: Params = None, **template_kwargs: Any
     ) -> list[Completion]:
-        """Answers conversations, each a list of messages, through the target's chat template."""
+        """Answers conversations, each a list of messages, through the target's chat template.
+
+        `tools`, `tool_choice`, `parallel_tool_calls` and `reasoning_effort` are as in OpenAI's API. Any other keyword
+        is a variable of the template.
+        """
         requests = await self.off_loop(self.inputs.from_conversations, conversations, params, template_kwargs)
         return await self._complete(requests)
 

@@ -111,7 +111,11 @@ class Engine:
     def chat(
         self, conversations: Sequence[Conversation], params: Params = None, **template_kwargs: Any
     ) -> list[Completion]:
-        """Answers conversations, each a list of messages, through the target's chat template."""
+        """Answers conversations, each a list of messages, through the target's chat template.
+
+        `tools`, `tool_choice`, `parallel_tool_calls` and `reasoning_effort` are as in OpenAI's API. Any other keyword
+        is a variable of the template.
+        """
         return self._complete(self.core.inputs.from_conversations(conversations, params, template_kwargs))
 
     def stream(

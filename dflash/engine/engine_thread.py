@@ -87,6 +87,8 @@ class EngineThread:
         try:
             while self._take_commands(core):
                 _deliver(core.turns.take(lambda: self._step(core)))
+        except RankError as error:
+            self.error, reason = error, str(error)
         except BaseException as error:
             logger.exception("the engine has died")
             self.error, reason = error, f"the engine has died ({type(error).__name__}) and must be started again"

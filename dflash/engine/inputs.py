@@ -1,19 +1,43 @@
 """Tokenises and checks prompts, and makes requests of them. Nothing here touches a running request."""
 
+import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
+from dflash.chat.call import CLOSER, OPENER
+from dflash.chat.history import fit_history
+from dflash.chat.options import ChatOptions
+from dflash.chat.reply import THINK, THINK_END, ReplyFormat
+from dflash.chat.template import ChatTemplate
 from dflash.checks import is_integer
 from dflash.errors import OptionError, PromptError
-from dflash.models.tokenizer import Conversation, Tokenizer
+from dflash.models.tokenizer import Conversation, Tokenizer, check_conversation
 from dflash.request import SamplingParams
 from dflash.scheduler.detokenizer import Detokenizer
 from dflash.scheduler.request import Request
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+logger = logging.getLogger("dflash")
+
+
+class PromptTooLongError(PromptError):
+    """A prompt was refused before it was tokenised whole."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"the prompt has more than {limit} tokens, which leaves no room under max_seq_len")
+
+
+class Encoded(NamedTuple):
+    """A prompt's tokens, and how its answer is read."""
+
+    ids: list[int]
+    reply: ReplyFormat | None = None  # None for an answer that is not parsed
+    shown: frozenset[int] = frozenset()  # the special tokens that the answer's text keeps
 
 
 class InputProcessor:
@@ -24,77 +48,142 @@ class InputProcessor:
         self.issued = 0  # the number of request ids so far
         self._vocabulary = vocabulary
         self._issuing = threading.Lock()
+        self._template = lru_cache(8)(partial(_chat_template, tokenizer))
+        self._warned: set[str] = set()
 
     def from_prompts(self, prompts: Sequence[Prompt], params: Params) -> list[Request]:
         entries = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts must be a list")
-        return self._requests(entries, params, self.token_ids)
+        return self._requests(entries, params, self._encode)
 
     def from_conversations(
-        self, conversations: Sequence[Conversation], params: Params, template_kwargs: dict[str, Any]
+        self, conversations: Sequence[Conversation], params: Params, keywords: dict[str, Any]
     ) -> list[Request]:
         entries = _as_list(conversations, "conversations must be a list of conversations")
-        return self._requests(entries, params, lambda chat: self.tokenizer.encode_chat(chat, **template_kwargs))
+        options = self._options_with_warnings(keywords)
+        return self._requests(entries, params, lambda chat: self.encode_chat(chat, options))
 
     def from_either(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None, template_kwargs: dict[str, Any]
+        self, prompt: Prompt | Conversation, params: SamplingParams | None, keywords: dict[str, Any]
     ) -> Request:
-        return self.request(self.token_ids(prompt, template_kwargs), params)
+        return self.requests_for(self._encode(prompt, keywords), [params])[0]
 
-    def token_ids(self, prompt: Prompt | Conversation, template_kwargs: dict[str, Any] | None = None) -> list[int]:
-        """Returns the tokens of raw text, of a list of token ids, or of a conversation."""
+    def chat_options(self, keywords: Mapping[str, Any]) -> ChatOptions:
+        source = keywords.get("chat_template")
+        if source is not None and not isinstance(source, str):
+            raise OptionError(f"chat_template must be text, not {source!r:.80}")
+        return ChatOptions.read(keywords, self._template(source))
+
+    def encode_text(self, text: str, add_special_tokens: bool = True, limit: int | None = None) -> Encoded:
+        """A text with far more tokens than `limit`, by default `max_seq_len`, is refused at once."""
+        self._refuse_if_huge(text, limit)
+        return Encoded(self.tokenizer.encode(text, add_special_tokens))
+
+    def encode_chat(self, conversation: Conversation, options: ChatOptions, limit: int | None = None) -> Encoded:
+        """The `limit` is that of `encode_text`."""
+        check_conversation(conversation)
+        if len(conversation) > (limit or self.max_seq_len):
+            raise PromptTooLongError(limit or self.max_seq_len)
+        messages = fit_history(conversation, options.template)
+        text = self.tokenizer.render_chat(messages, **options.variables)
+        self._refuse_if_huge(text, limit)
+        ids = self.tokenizer.encode_rendered(text, messages, options.variables)
+        reply = options.reply_to(messages, text)
+        # The parser must see its tags, which some tokenizers mark as special.
+        tags = (THINK, THINK_END, OPENER, CLOSER) if reply.calls else (THINK, THINK_END)
+        special = self.tokenizer.token_bytes.special
+        return Encoded(ids, reply, frozenset(token for token, spelling in special.items() if spelling in tags))
+
+    def request(self, ids: list[int], params: SamplingParams | None) -> Request:
+        return self.requests_for(Encoded(ids), [params])[0]
+
+    def requests_for(self, prompt: Encoded, each: Sequence[SamplingParams | None]) -> list[Request]:
+        """Returns a request for each of the params. They share one list of the prompt's tokens."""
+        given = [self._checked_params(params) for params in each]
+        ids, spelling = self._checked_ids(prompt.ids), self.tokenizer.spelling(prompt.shown)
+        with self._issuing:
+            first, self.issued = self.issued, self.issued + len(given)
+        return [
+            Request(
+                id=number,
+                prompt=ids,
+                params=params,
+                seed=_device_seed(params),
+                max_tokens=min(params.max_tokens, self.max_seq_len - len(ids)),
+                stop_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.tokenizer.eos_ids),
+                detokenizer=Detokenizer(spelling, ids, params.stop),
+                reply=prompt.reply,
+                shown=prompt.shown,
+            )
+            for number, params in enumerate(given, first)
+        ]
+
+    def check_ids(self, ids: list[int]) -> None:
+        last_id = self._vocabulary - 1
+        for token in ids:
+            if not (type(token) is int or is_integer(token)) or not 0 <= token <= last_id:
+                raise PromptError(f"the prompt holds {token!r:.40}, which is no token id from 0 to {last_id}")
+
+    def _encode(self, prompt: Prompt | Conversation, keywords: dict[str, Any] | None = None) -> Encoded:
+        """Takes raw text, a list of token ids, or a conversation."""
         if not isinstance(prompt, str):
             entries = _as_list(prompt, "a prompt must be text, a list of token ids or a conversation")
             if entries and isinstance(entries[0], Mapping):
-                return self.tokenizer.encode_chat(entries, **template_kwargs or {})
-        if template_kwargs:
-            names = ", ".join(template_kwargs)
-            raise OptionError(f"{names} is for the chat template, but the prompt is no conversation")
-        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else entries
+                return self.encode_chat(entries, self._options_with_warnings(keywords or {}))
+        if keywords:
+            raise OptionError(f"{', '.join(keywords)} is for the chat template, but the prompt is no conversation")
+        return self.encode_text(prompt) if isinstance(prompt, str) else Encoded(entries)
 
-    def request(self, ids: list[int], params: SamplingParams | None) -> Request:
-        params = SamplingParams() if params is None else params
-        self._check(ids, params)
-        prompt = list(map(int, ids))
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        eos_ids = frozenset() if params.ignore_eos else self.tokenizer.eos_ids
-        with self._issuing:
-            number, self.issued = self.issued, self.issued + 1
-        return Request(
-            id=number,
-            prompt=prompt,
-            params=params,
-            seed=(seed + 2**63) % 2**64 - 2**63,  # its 64 bits, as the device's signed integer
-            max_tokens=min(params.max_tokens, self.max_seq_len - len(ids)),
-            stop_ids=eos_ids.union(params.stop_token_ids),
-            detokenizer=Detokenizer(self.tokenizer.token_bytes, prompt, params.stop),
-        )
+    def _options_with_warnings(self, keywords: Mapping[str, Any]) -> ChatOptions:
+        """A caller may give any template any variable, and parse the text itself. So these are not errors."""
+        options = self.chat_options(keywords)
+        for option, reason in options.unheeded.items():
+            if reason not in self._warned:
+                self._warned.add(reason)
+                logger.warning(f"warning: {option} cannot be honoured: {reason}")
+        return options
 
-    def _requests(self, entries: list[Any], params: Params, encode: Callable[[Any], list[int]]) -> list[Request]:
+    def _refuse_if_huge(self, text: str, limit: int | None) -> None:
+        if self.tokenizer.far_exceeds(text, limit or self.max_seq_len):
+            raise PromptTooLongError(limit or self.max_seq_len)
+
+    def _requests(self, entries: list[Any], params: Params, encode: Callable[[Any], Encoded]) -> list[Request]:
         requests = []
         for index, (entry, own) in enumerate(zip(entries, _params_for_each(params, len(entries)), strict=True)):
             try:
-                requests.append(self.request(encode(entry), own))
+                requests += self.requests_for(encode(entry), [own])
             except PromptError as error:
                 raise PromptError(f"prompt {index}: {error}" if len(entries) > 1 else str(error)) from None
         return requests
 
-    def _check(self, ids: list[int], params: SamplingParams) -> None:
-        last_id = self._vocabulary - 1
-        if not isinstance(params, SamplingParams):
-            raise OptionError(f"params must be a SamplingParams, not {params!r:.80}")
+    def _checked_ids(self, ids: list[int]) -> list[int]:
         if not ids:
             raise PromptError("the prompt is empty")
         if len(ids) >= self.max_seq_len:
             raise PromptError(
                 f"the prompt has {len(ids)} tokens, which leaves no room under max_seq_len ({self.max_seq_len})"
             )
-        for token in ids:
-            if not (type(token) is int or is_integer(token)) or not 0 <= token <= last_id:
-                raise PromptError(f"the prompt holds {token!r:.40}, which is no token id from 0 to {last_id}")
+        self.check_ids(ids)
+        return list(map(int, ids))
+
+    def _checked_params(self, params: SamplingParams | None) -> SamplingParams:
+        params, last_id = SamplingParams() if params is None else params, self._vocabulary - 1
+        if not isinstance(params, SamplingParams):
+            raise OptionError(f"params must be a SamplingParams, not {params!r:.80}")
         if max(params.stop_token_ids, default=0) > last_id:
             raise OptionError(f"stop_token_ids holds {max(params.stop_token_ids)}; the last token id is {last_id}")
         if params.stop and self.tokenizer.backend is None:
             raise OptionError("stop strings need a tokenizer, and the target has none; use stop_token_ids")
+        return params
+
+
+def _chat_template(tokenizer: Tokenizer, source: str | None) -> ChatTemplate:
+    return ChatTemplate(partial(tokenizer.render_chat, chat_template=source))
+
+
+def _device_seed(params: SamplingParams) -> int:
+    """Returns the seed's 64 bits, as the device's signed integer."""
+    seed = secrets.randbits(64) if params.seed is None else params.seed
+    return (seed + 2**63) % 2**64 - 2**63
 
 
 def _as_list(value: Any, what: str) -> list[Any]:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dflash.engine.core import Abort, Add, AllowSteps, Command, EngineCore
+from dflash.engine.inputs import Encoded
 from dflash.models.pair import Pair
 from dflash.parallel.hosts import Hosts, number_of
 from dflash.parallel.mesh import Mesh
@@ -81,7 +82,7 @@ class LockstepCore(EngineCore):
         """Rebuilds one of the first rank's commands. Its request may have ended and be gone."""
         if kind is Add:
             prompt, params, step_allowance = details
-            added = self._by_first_ranks_id[request_id] = self.inputs.request(prompt, params)
+            added = self._by_first_ranks_id[request_id] = self.inputs.requests_for(prompt, [params])[0]
             added.step_allowance = step_allowance
             return Add(added)
         if (request := self._by_first_ranks_id.get(request_id)) is None:
@@ -126,7 +127,8 @@ class LockstepCore(EngineCore):
 def _message(command: Command) -> tuple[type[Command], int, Any]:
     request = command.request
     if isinstance(command, Add):
-        return Add, request.id, (request.prompt, request.params, request.step_allowance)
+        prompt = Encoded(request.prompt, shown=request.shown)  # what is shown can complete a stop string
+        return Add, request.id, (prompt, request.params, request.step_allowance)
     return type(command), request.id, command.steps if isinstance(command, AllowSteps) else None
 
 

@@ -17,13 +17,16 @@ _BYTE_OF_LETTER = {letter: bytes([byte]) for byte, letter in bytes_to_unicode().
 class TokenBytes:
     """Spells tokens for a `transformers` tokenizer. Without one, no token has any text."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Any, shown: frozenset[int] = frozenset()) -> None:
+        """The special tokens in `shown` count as text."""
+        self._backend, self._shown = backend, shown
         self._added = {} if backend is None else backend.added_tokens_decoder
         # A tokenizer that is written in Python lists its special tokens, and does not always flag them.
         listed = set() if backend is None or hasattr(backend, "backend_tokenizer") else set(backend.all_special_ids)
         self.special = {
-            token: entry.content for token, entry in self._added.items() if entry.special or token in listed
+            token: entry.content
+            for token, entry in self._added.items()
+            if (entry.special or token in listed) and token not in shown
         }
         self._byte_level = "ByteLevel" in str(getattr(getattr(backend, "backend_tokenizer", None), "decoder", ""))
         self._cached = cache(self._spell)
@@ -43,6 +46,8 @@ class TokenBytes:
         name = None if self._backend is None else self._backend.convert_ids_to_tokens(token)
         if name is None or token in self.special:  # a model's vocabulary is often padded beyond its tokenizer's
             return b""
+        if token in self._shown:
+            return name.encode()
         if self._byte_level:
             if token in self._added:
                 return name.encode()

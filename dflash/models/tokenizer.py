@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from itertools import accumulate
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
@@ -37,6 +38,10 @@ _NOT_FOR_TEMPLATES = (
 # A template passes over what it does not know, so these would be ignored.
 _SAMPLING = ("sampling_params", "max_new_tokens", *(option.name for option in fields(SamplingParams)))
 
+_BYTES_PER_TOKEN = 5  # a text with fewer for each token of the limit costs no more than one that fits
+_PIECE_CHARACTERS = 16384
+_CUT_TOKENS = 32  # far more than a cut through a word adds
+
 
 class Tokenizer:
     """The target's tokenizer and its end-of-sequence ids. Without tokenizer files, only token ids work.
@@ -49,6 +54,7 @@ class Tokenizer:
         self.eos_ids = eos_ids
         self.token_bytes = TokenBytes(backend)
         self.trusts_special_tokens = False
+        self._spellings = {frozenset[int](): self.token_bytes}
         if backend is not None:
             self._control_tokens = ControlTokens(backend, self.token_bytes.special)
             # A first call may change the backend's settings, so it is made here.
@@ -75,6 +81,12 @@ class Tokenizer:
         other.trusts_special_tokens = special_tokens
         return other
 
+    def spelling(self, shown: frozenset[int]) -> TokenBytes:
+        """Returns `token_bytes`, in which the special tokens of `shown` have their text."""
+        if shown not in self._spellings:
+            self._spellings[shown] = TokenBytes(self.backend, shown)
+        return self._spellings[shown]
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Returns the tokens of raw text, in which a control token's spelling is that token."""
         self._require_backend()
@@ -83,9 +95,28 @@ class Tokenizer:
         has_own_bos = add_special_tokens and ids[:2] == [self._added_bos] * 2
         return ids[1:] if has_own_bos else ids
 
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Returns the tokens with the one that `encode` puts before a text, if there is one and they lack it."""
+        return ids if self._added_bos is None or ids[:1] == [self._added_bos] else [self._added_bos, *ids]
+
+    def far_exceeds(self, text: str, limit: int) -> bool:
+        """Tells cheaply whether a huge text has over `limit` tokens. If it says no, the text may still have more.
+
+        It counts piece by piece and stops at the limit, since tokenising takes about 200 bytes for each character.
+        """
+        self._require_backend()
+        _check_unicode(text)
+        if len(text.encode()) <= max(_BYTES_PER_TOKEN * limit, _PIECE_CHARACTERS):
+            return False
+        pieces = (text[start : start + _PIECE_CHARACTERS] for start in range(0, len(text), _PIECE_CHARACTERS))
+        return any(count > limit for count in accumulate(len(self._encode(piece)) - _CUT_TOKENS for piece in pieces))
+
     def encode_chat(self, conversation: Conversation, **template_kwargs: Any) -> list[int]:
         """Returns the tokens of a conversation. Unless special tokens are trusted, only the template can write one."""
-        text = self.render_chat(conversation, **template_kwargs)
+        return self.encode_rendered(self.render_chat(conversation, **template_kwargs), conversation, template_kwargs)
+
+    def encode_rendered(self, text: str, conversation: Conversation, template_kwargs: dict[str, Any]) -> list[int]:
+        """Does what `encode_chat` does, given the `text` that `render_chat` has returned."""
         _check_unicode(text)
         marked = self._marked_chat(conversation, template_kwargs)
         return self._encode(text) if marked is None else self._control_tokens.encode(marked)
@@ -95,7 +126,7 @@ class Tokenizer:
         return self._marked_chat(conversation, template_kwargs) is not None
 
     def render_chat(self, conversation: Conversation, **template_kwargs: Any) -> str:
-        _check_conversation(conversation)
+        check_conversation(conversation)
         self._require_backend()
         if not (self.backend.chat_template or template_kwargs.get("chat_template")):
             raise PromptError("the target has no chat template; give it raw text (generate, or --raw)")
@@ -109,12 +140,12 @@ class Tokenizer:
         except Exception as error:  # a template may raise anything
             raise PromptError(f"the chat template refused the conversation: {error}") from None
 
-    def decode(self, ids: Sequence[int], is_answer: bool = False) -> str:
-        """Returns the text without special tokens. An answer continues its prompt, so it keeps a first space."""
-        parts, is_first = [], not is_answer
+    def decode(self, ids: Sequence[int], is_answer: bool = False, shown: frozenset[int] = frozenset()) -> str:
+        """Returns the text, with only the special tokens of `shown`. An answer keeps a first space."""
+        parts, is_first, spelling = [], not is_answer, self.spelling(shown)
         for token in map(int, ids):
-            parts.append(self.token_bytes.in_text(token, is_first))
-            is_first = is_first and not self.token_bytes.in_text(token)
+            parts.append(spelling.in_text(token, is_first))
+            is_first = is_first and not spelling.in_text(token)
         return b"".join(parts).decode(errors="replace")
 
     def as_message(self, answer: str) -> dict[str, str]:
@@ -190,7 +221,7 @@ def _check_unicode(text: str) -> None:
         raise PromptError(f"the prompt is not valid Unicode at character {error.start}") from None
 
 
-def _check_conversation(conversation: Any) -> None:
+def check_conversation(conversation: Any) -> None:
     if isinstance(conversation, str) or not isinstance(conversation, Sequence) or not conversation:
         raise PromptError(f"a conversation must be a list of messages that is not empty, not {conversation!r:.80}")
     for number, message in enumerate(conversation, 1):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from dflash.chat.reply import ReplyFormat
 from dflash.request import FinishReason, SamplingNeeds, SamplingParams, TokenLogprobs
 from dflash.scheduler.detokenizer import Detokenizer, TextState
 
@@ -49,6 +50,8 @@ class Request:
     max_tokens: int  # that of `params`, or what `max_seq_len` leaves
     stop_ids: frozenset[int]
     detokenizer: Detokenizer
+    reply: ReplyFormat | None = None  # how a chat's answer is parsed
+    shown: frozenset[int] = frozenset()  # the special tokens that its text keeps
     uses_prefix_cache: bool = True
     step_allowance: int | None = None  # a stream pauses after this many steps, until its reader allows more
     inbox: set["Request"] | None = None  # the request is put in here whenever it has news

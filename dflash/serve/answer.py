@@ -4,13 +4,15 @@ import json
 import secrets
 import time
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
-from dflash.models.token_bytes import TokenBytes
-from dflash.request import Completion, Piece
+from dflash.models.tokenizer import Tokenizer
+from dflash.request import Completion, Piece, ToolCallDelta
+from dflash.scheduler.request import Request
+from dflash.serve.bodies import ChatBody, TextBody
 from dflash.serve.logprobs import ChatLogprobs, TextLogprobs
 from dflash.serve.metrics import accepted_drafts
-from dflash.serve.protocol import ApiRequest
 
 # ASCII, since a client's text can hold half a surrogate pair, and some clients split lines at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -21,70 +23,123 @@ def event(content: dict[str, Any]) -> str:
 
 
 class Answer:
-    def __init__(self, request: ApiRequest, model: str, token_bytes: TokenBytes) -> None:
-        self._request, self._choices = request, request.n * len(request.prompts)
+    def __init__(
+        self, body: ChatBody | TextBody, requests: Sequence[Request], model: str, tokenizer: Tokenizer
+    ) -> None:
+        """`requests` has one for each choice."""
+        self._body, self._requests, self._chat = body, requests, isinstance(body, ChatBody)
         prefix, kind = "cmpl", "text_completion"
-        if request.chat:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion"
+        if self._chat:
+            prefix, kind = "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion"
         self._head = {
             "id": f"{prefix}-{secrets.token_hex(16)}",
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
-        self._logprobs = [(ChatLogprobs if request.chat else TextLogprobs)(token_bytes) for _ in range(self._choices)]
-        self._done: dict[int, Completion] = {}
+        shape = ChatLogprobs if self._chat else TextLogprobs
+        self._logprobs = [shape(tokenizer.spelling(request.shown)) for request in requests]
+        self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
+        self._generated = 0
+        self._done: list[Completion] = []
 
     @property
     def finished(self) -> bool:
-        return len(self._done) == self._choices
+        return len(self._done) == len(self._requests)
 
     def whole(self, news: Mapping[int, Sequence[Piece]]) -> str:
         """Returns the body of a response that does not stream. `news` holds all pieces of all choices."""
         # Encoding holds the GIL, so the engine gets a turn between choices.
-        choices = ",".join(to_json(self._choice(index, news[index])) for index in range(self._choices))
-        return f'{to_json(self._head | {"usage": self._usage()})[:-1]},"choices":[{choices}]}}'
+        choices = ",".join(to_json(self._choice(index, news[index])) for index in range(len(self._requests)))
+        return f'{to_json(self._head | {"usage": self._usage()} | self._meta_info())[:-1]},"choices":[{choices}]}}'
 
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return "".join(self._chunk({"index": index} | role) for index in range(self._choices) if self._request.chat)
+        return "".join(self._chunk({"index": index} | role) for index in range(len(self._requests)) if self._chat)
 
     def events(self, news: Mapping[int, Sequence[Piece]]) -> str:
         """Returns one chunk for each choice that has news, and after the last ones the stream's end."""
         text = "".join(self._chunk(self._choice(index, pieces)) for index, pieces in news.items())
-        if self.finished and self._request.include_usage:
+        if self.finished and self._body.stream_options.include_usage:
             text += event(self._head | {"choices": [], "usage": self._usage()})
         return text + "data: [DONE]\n\n" if self.finished else text
 
     def _chunk(self, choice: dict[str, Any]) -> str:
-        return event(self._head | {"choices": [choice]} | ({"usage": None} if self._request.include_usage else {}))
+        chunk, options = self._head | {"choices": [choice]} | self._meta_info(), self._body.stream_options
+        if options.continuous_usage_stats:
+            chunk["usage"] = self._counts()
+        elif options.include_usage:
+            chunk["usage"] = None
+        return event(chunk)
 
     def _choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
-        request, text = self._request, "".join(piece.text for piece in pieces)
+        body, completion = self._body, pieces[-1].completion
         tokens = [token for piece in pieces for token in piece.token_ids]
+        self._generated += len(tokens)
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
-        if not request.chat:
-            choice["text"] = text
-        elif request.stream:
-            choice["delta"] = {"content": text}
+        if not self._chat:
+            choice["text"] = "".join(piece.text for piece in pieces)
+        elif completion and not body.stream:
+            choice["message"] = _message(completion)
         else:
-            choice["message"] = {"role": "assistant", "content": text, "refusal": None}
-        if request.params.logprobs is not None:
+            choice["delta"] = _delta(pieces)
+        if self._requests[index].params.logprobs is not None:
             choice["logprobs"] = self._logprobs[index](tokens, [one for p in pieces for one in p.logprobs or ()])
-        if request.return_token_ids:
+        if body.return_token_ids:
             choice["token_ids"] = tokens
-        if completion := pieces[-1].completion:
-            self._done[index] = completion
-            choice["finish_reason"] = completion.finish_reason
-            if request.return_emitted:
+        if completion:
+            self._done.append(completion)
+            choice["finish_reason"] = _finish_reason(completion)
+            if body.return_emitted:
                 choice |= {name: getattr(completion, name) for name in ("emitted", "drafted", "nonfinite_drafts")}
         return choice
 
+    def _counts(self) -> dict[str, Any]:
+        prompt, generated = self._prompt_tokens, self._generated
+        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+
     def _usage(self) -> dict[str, Any]:
-        done = self._done.values()
-        prompt = sum(len(self._done[first].prompt_token_ids) for first in range(0, self._choices, self._request.n))
-        generated, drafted = sum(len(one.token_ids) for one in done), sum(sum(one.drafted) for one in done)
-        accepted = sum(sum(accepted_drafts(one)) for one in done)
+        drafted = sum(sum(one.drafted) for one in self._done)
+        accepted = sum(sum(accepted_drafts(one)) for one in self._done)
         details = {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": drafted - accepted}
-        counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        return counts | {"completion_tokens_details": details}
+        return self._counts() | {"completion_tokens_details": details}
+
+    def _meta_info(self) -> dict[str, Any]:
+        """Returns the acceptance of all choices under SGLang's names, once they have ended."""
+        if not (self._body.return_meta_info and self.finished):
+            return {}
+        emitted = [count for one in self._done for count in one.emitted]
+        mean = {"spec_accept_length": sum(emitted) / len(emitted)} if emitted else {}
+        return {"meta_info": {"spec_verify_ct": len(emitted)} | mean}
+
+
+def _finish_reason(completion: Completion) -> str:
+    """A client runs the calls on seeing "tool_calls", so that needs an answer in which all are whole."""
+    has_only_good_calls = completion.tool_calls and not completion.malformed_calls
+    return "tool_calls" if has_only_good_calls and completion.finish_reason == "stop" else completion.finish_reason
+
+
+def _message(completion: Completion) -> dict[str, Any]:
+    message = completion.as_message() | {"refusal": None}
+    if completion.reasoning is not None:
+        message["reasoning"] = completion.reasoning
+    if completion.tool_calls and not completion.content:
+        message["content"] = None
+    return message
+
+
+def _delta(pieces: Sequence[Piece]) -> dict[str, Any]:
+    delta: dict[str, Any] = {}
+    if reasoning := "".join(piece.reasoning for piece in pieces):
+        delta |= {"reasoning_content": reasoning, "reasoning": reasoning}
+    if calls := [call for piece in pieces for call in piece.tool_calls]:
+        delta["tool_calls"] = [_call_delta(list(own)) for _, own in groupby(calls, key=lambda call: call.index)]
+    content = "".join(piece.content for piece in pieces)
+    return delta | {"content": content} if content or not delta else delta
+
+
+def _call_delta(deltas: list[ToolCallDelta]) -> dict[str, Any]:
+    first, function = deltas[0], {"arguments": "".join(delta.arguments for delta in deltas)}
+    if first.name is None:
+        return {"index": first.index, "function": function}
+    return {"index": first.index, "id": first.id, "type": "function", "function": {"name": first.name} | function}

@@ -3,20 +3,22 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from dflash.engine.async_engine import AsyncEngine
 from dflash.engine.engine_thread import EngineStoppedError
-from dflash.models.token_bytes import TokenBytes
 from dflash.serve.answer import Answer, event, to_json
 from dflash.serve.errors import ApiError
+from dflash.serve.health import Health
 from dflash.serve.jobs import HttpJob, JobQueue
 from dflash.serve.metrics import Metrics
 from dflash.serve.options import ServeOptions
@@ -24,6 +26,7 @@ from dflash.serve.protocol import check_model
 from dflash.serve.reader import RequestReader
 
 _JSON = "application/json"
+_GUARDED = ("/v1", "/tokenize", "/detokenize")
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,10 +37,10 @@ _STREAM_HEADERS = [
 @dataclass(frozen=True)
 class Service:
     options: ServeOptions
-    max_seq_len: int
+    engine: AsyncEngine
     reader: RequestReader
-    spelling: TokenBytes
     jobs: JobQueue
+    health: Health
     metrics: Metrics
 
     def refuse(self, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
@@ -45,11 +48,11 @@ class Service:
         return Response(to_json(error.body), error.status, headers or error.headers, _JSON)
 
 
-def make_app(service: Service) -> FastAPI:
+def make_app(service: Service) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     name = service.options.served_model_name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "dflash"}
-    card["max_model_len"] = service.max_seq_len
+    card["max_model_len"] = service.engine.max_seq_len
     app.router.add_route("/v1/chat/completions", _Completions(service, chat=True), ["POST"])  # type: ignore[arg-type]
     app.router.add_route("/v1/completions", _Completions(service, chat=False), ["POST"])  # type: ignore[arg-type]
 
@@ -62,9 +65,22 @@ def make_app(service: Service) -> FastAPI:
         check_model(asked, name)
         return card
 
+    async def converted(request: Request, convert: Callable[[bytes], dict[str, Any]]) -> Response:
+        content = await _body(request, service.options.max_body_bytes)
+        with service.jobs.job():
+            return Response(await service.engine.off_loop(lambda: to_json(convert(content))), media_type=_JSON)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await converted(request, service.reader.tokenize)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        return await converted(request, service.reader.detokenize)
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
-        if reason := service.jobs.closed:
+        if reason := service.jobs.closed or await service.health.fault():
             return Response(to_json({"status": "error"} | ApiError(reason, status=503).body), 503, media_type=_JSON)
         return Response(to_json({"status": "ok"}), media_type=_JSON)
 
@@ -93,14 +109,18 @@ def make_app(service: Service) -> FastAPI:
 
     if service.options.api_key is not None:
         app.add_middleware(_guarded, service)
-    return app
+    if not service.options.allow_origin:
+        return app
+    # This goes around all the rest: a preflight carries no key, and a page must be able to read an error.
+    methods, exposed = ("GET", "HEAD", "POST"), ["Retry-After"]
+    return CORSMiddleware(app, service.options.allow_origin, methods, allow_headers=["*"], expose_headers=exposed)
 
 
 def _guarded(app: ASGIApp, service: Service) -> ASGIApp:
     key = str(service.options.api_key).encode()
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"].startswith("/v1"):
+        if scope["path"].startswith(_GUARDED):
             scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
             if not (hmac.compare_digest(given.strip().encode(), key) and scheme.lower() == "bearer"):
                 error = ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
@@ -121,9 +141,9 @@ class _Completions:
         service = self.service
         content = await _body(Request(scope, receive), service.options.max_body_bytes)
         with service.jobs.job() as job:
-            asked, requests = await service.reader.read(content, self.chat)
+            asked, requests = await service.engine.off_loop(service.reader.generation, content, self.chat)
             service.jobs.start(job, requests, asked.stream)
-            answer = Answer(asked, service.options.served_model_name, service.spelling)
+            answer = Answer(asked, requests, service.options.served_model_name, service.engine.inputs.tokenizer)
             watcher = asyncio.create_task(self._watch(job, receive))
             try:
                 if asked.stream:

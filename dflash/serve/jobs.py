@@ -11,6 +11,7 @@ from dflash.errors import DFlashError
 from dflash.request import Piece
 from dflash.scheduler.request import Request
 from dflash.serve.errors import ApiError
+from dflash.serve.health import Health
 from dflash.serve.metrics import Metrics
 
 # Writing a chunk takes the GIL from the engine's thread. Beyond this rate, a chunk holds several steps.
@@ -43,8 +44,8 @@ class HttpJob:
 class JobQueue:
     """All of it runs on the event loop."""
 
-    def __init__(self, engine: AsyncEngine, metrics: Metrics, capacity: int) -> None:
-        self._engine, self._metrics = engine, metrics
+    def __init__(self, engine: AsyncEngine, metrics: Metrics, health: Health, capacity: int) -> None:
+        self._engine, self._metrics, self._health = engine, metrics, health
         self._capacity, self._taken = capacity, 0
         self._closed: str | None = None
         self._jobs: set[HttpJob] = set()
@@ -96,6 +97,7 @@ class JobQueue:
         if piece.completion:
             self._metrics.count(piece.completion)
             if failure := job.requests[index].progress.failure:
+                self._health.doubt()
                 self._fail(job, ApiError(failure.message, status=500, code=failure.kind))
         if job.error:
             return

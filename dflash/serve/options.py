@@ -1,6 +1,7 @@
 """The server's options, frozen and validated."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dflash import checks
@@ -19,6 +20,8 @@ class ServeOptions:
     max_body_bytes: int = 4 * 2**20
     drain_seconds: float = 25.0
     thinking: bool | None = None
+    parse_reasoning: bool = False
+    allow_origin: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         checks.integer("port", self.port, 0, 65535)
@@ -28,6 +31,9 @@ class ServeOptions:
         for name in ("served_model_name", "host"):
             if not getattr(self, name).strip():
                 raise OptionError(f"{name} is empty")
+        for origin in self.allow_origin:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*,A-Z]+", origin):  # browsers send exactly this form
+                raise OptionError(f"allow_origin must be * or like https://example.com:8080, not {origin!r:.80}")
         # An unset variable in a script must not open the server to all.
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             fault = (

@@ -18,11 +18,12 @@ import uvicorn
 from dflash.config import EngineOptions
 from dflash.engine.async_engine import AsyncEngine
 from dflash.engine.engine import Engine
-from dflash.errors import OptionError
+from dflash.errors import OptionError, RankError
 from dflash.models.pair import PairSpec
 from dflash.request import SamplingParams
 from dflash.serve.app import Service, make_app
 from dflash.serve.defaults import FILE, sampling_defaults
+from dflash.serve.health import Health
 from dflash.serve.jobs import JobQueue
 from dflash.serve.metrics import Metrics
 from dflash.serve.options import ServeOptions
@@ -32,30 +33,46 @@ _BACKLOG = 2048  # connections
 _LAST_WORDS_SECONDS = 2  # after the drain, for clients to read their errors
 # Torch gives up the GIL in every call. By default, getting it back can take 5 ms: a whole step.
 _SWITCH_SECONDS = 0.0005
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_RANK_CHECK_SECONDS = 0.25
 
 _say = partial(print, file=sys.stderr, flush=True)
 
 
-def serve(engine_options: EngineOptions, options: ServeOptions, sampling: Mapping[str, Any]) -> bool:
-    """Serves until SIGTERM or SIGINT. Returns whether the engine lived to the end."""
-    with bind(options) as listener:  # before the weights load, so that a port in use shows at once
-        spec = PairSpec.from_options(engine_options)
-        assert spec.target_source is not None
-        defaults, unapplied = sampling_defaults(spec.target_source, sampling)
-        for key, value in unapplied.items():
-            _say(f"warning: {FILE} sets {key} to {value!r:.80}, which is not supported and will not be applied")
-        if options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            _say(f"warning: with no --api-key, anyone who can reach {options.host} can use the model")
-        with Engine.from_options(engine_options, spec) as engine:
-            usual = SamplingParams(**defaults)
-            for temperature in (1.0, 0.0):  # a request that sets its own temperature keeps the default penalties
-                engine.warm_up(params=replace(usual, temperature=temperature))
-            server = Server(engine, options, defaults, listener)
-            for number in (signal.SIGTERM, signal.SIGINT):
-                signal.signal(number, lambda *_: server.stop())
-            _say("sampling defaults: " + ", ".join(f"{key}={value!r}" for key, value in defaults.items()))
-            _say(f"serving {options.served_model_name} at {server.url}/v1")
-            return server.run()
+def serve(
+    engine_options: EngineOptions, options: ServeOptions, sampling: Mapping[str, Any], listener: socket.socket | None
+) -> bool:
+    """Serves until SIGTERM or SIGINT. Returns whether the engine lived to the end.
+
+    Every rank calls it, and only the first has a `listener`.
+    """
+    spec = PairSpec.from_options(engine_options)
+    assert spec.target_source is not None
+    defaults, unapplied = sampling_defaults(spec.target_source, sampling)
+    for key, value in unapplied.items():
+        _say(f"warning: {FILE} sets {key} to {value!r:.80}, which is not supported and will not be applied")
+    if listener and options.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        _say(f"warning: with no --api-key, anyone who can reach {options.host} can use the model")
+    with Engine.from_options(engine_options, spec) as engine:
+        usual = SamplingParams(**defaults)
+        for temperature in (1.0, 0.0):  # a request that sets its own temperature keeps the default penalties
+            engine.warm_up(params=replace(usual, temperature=temperature))
+        if listener is None:
+            _follow(engine)
+            return True
+        server = Server(engine, options, defaults, listener)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: server.stop())
+        _say("sampling defaults: " + ", ".join(f"{key}={value!r}" for key, value in defaults.items()))
+        _say(f"serving {options.served_model_name} at {server.url}/v1")
+        return server.run()
+
+
+def _follow(engine: Engine) -> None:
+    """Steps with the first rank until that one closes. `torchrun` signals all ranks, but the drain needs them."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    AsyncEngine.from_engine(engine).close()
 
 
 def bind(options: ServeOptions) -> socket.socket:
@@ -95,14 +112,10 @@ class Server:
     ) -> None:
         self._engine, self._listener = AsyncEngine.from_engine(engine), listener
         metrics = Metrics(engine.block_size, self._engine.stats)
-        self._service = Service(
-            options,
-            engine.max_seq_len,
-            RequestReader(self._engine, options, defaults),
-            engine.pair.tokenizer.token_bytes,
-            JobQueue(self._engine, metrics, engine.options.max_batch + options.max_queue),
-            metrics,
-        )
+        health = Health(self._engine, SamplingParams(**defaults))
+        reader = RequestReader(self._engine.inputs, options, defaults)
+        jobs = JobQueue(self._engine, metrics, health, engine.options.max_batch + options.max_queue)
+        self._service = Service(options, self._engine, reader, jobs, health, metrics)
         config = uvicorn.Config(
             make_app(self._service),
             backlog=_BACKLOG,
@@ -122,10 +135,22 @@ class Server:
         self._loop = self._runner.get_loop()
 
     def run(self) -> bool:
-        """Serves until `stop`, even if the engine dies. Returns whether it lived."""
+        """Serves until `stop`, and returns whether the engine lived. If one of several ranks fails, it raises."""
+        has_ranks = self._engine.options.ranks > 1
         with _short_pauses(), closing(self._runner), closing(self._engine):
+            if has_ranks:
+                self._loop.call_soon(self._stop_with_the_engine)
             self._runner.run(self._http.serve([self._listener]))
-            return self._engine.stopped is None
+        if has_ranks and (error := self._engine.error):
+            raise error if isinstance(error, RankError) else RankError(self._engine.stopped)
+        return self._engine.error is None
+
+    def _stop_with_the_engine(self) -> None:
+        """The other ranks cannot go on or start again while this one stays up."""
+        if self._engine.stopped:
+            self._drain()
+        else:
+            self._loop.call_later(_RANK_CHECK_SECONDS, self._stop_with_the_engine)
 
     def stop(self) -> None:
         """Lets running requests end; a second call cuts them off. Any thread or signal handler may call it."""

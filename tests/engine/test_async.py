@@ -85,9 +85,9 @@ def test_chat_and_refusals_are_those_of_engine(pair):
 def test_tokenising_holds_up_neither_the_event_loop_nor_the_batch(pair, monkeypatch):
     encode, release = Tokenizer.encode, threading.Event()
 
-    def slowly(self, text):
+    def slowly(self, text, *rest):
         assert text != "fff" or release.wait(PATIENCE)
-        return encode(self, text)
+        return encode(self, text, *rest)
 
     monkeypatch.setattr(Tokenizer, "encode", slowly)
 

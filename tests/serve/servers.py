@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import multiprocessing
 import os
 import re
 import select
@@ -14,10 +15,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import openai
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
+from dflash.cli.app import main
 from dflash.serve.options import ServeOptions
 from dflash.serve.server import Server, bind
+from tests.support.ranks import loopback
 
 PATIENCE = 300  # seconds; only a failing test waits that long
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -149,3 +153,44 @@ class Process(Client):
     def close(self):
         self.process.kill()
         self.process.communicate()
+
+
+def _serve(log, environment, flags, prepare):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    if prepare:
+        prepare()
+    main(["serve", "--served-model-name", "tiny", "--port", "0", *map(str, flags)])
+
+
+class Forked(Client):
+    """`dflash serve` in a process for each rank, forked to save the imports. Each calls `prepare` first."""
+
+    def __init__(self, folder, *flags, ranks=1, prepare=None):
+        super().__init__(None)
+        meeting, context = loopback(ranks), multiprocessing.get_context("forkserver")
+        self.logs, self.processes = [folder / f"{rank}.log" for rank in range(ranks)], []
+        for rank, log in enumerate(self.logs):
+            log.touch()
+            environment = meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            self.processes.append(context.Process(target=_serve, args=(log, environment, flags, prepare)))
+            self.processes[-1].start()
+
+    def wait_for_start(self):
+        def announced():
+            assert self.processes[0].is_alive(), self.logs[0].read_text()
+            return re.search(r"at (http://\S+)/v1", self.logs[0].read_text())
+
+        self.url = wait_until(announced)[1]
+
+    def ends(self):
+        """Waits for each rank's exit code and stderr."""
+        for process in self.processes:
+            process.join(PATIENCE)
+        return [(process.exitcode, log.read_text()) for process, log in zip(self.processes, self.logs, strict=True)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()

@@ -1,14 +1,16 @@
 """What requests may hold, and the shapes of the answers."""
 
+import shutil
 from contextlib import closing
-from itertools import product
+from dataclasses import replace
+from itertools import accumulate, product
 from operator import itemgetter
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models
+from tokenizers import decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from dflash import SamplingParams, TokenLogprobs
@@ -180,16 +182,26 @@ def test_fields_that_ask_for_nothing(server):
 
 
 REFUSED = [
-    (CHAT, {"tools": [{"type": "function"}]}, "tools"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0].function is missing"),
+    (CHAT, {"tools": [{"type": "custom"}]}, "tools[0].type is 'custom'"),
+    (CHAT, {"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools[0].function.parameters must be"),
+    (CHAT, {"tools": [{"function": {}}]}, "names a function"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}] * 2}, "two tools"),
+    (CHAT, {"tools": [{"function": {"name": "f", "strict": True}}]}, "strict (of the tool 'f') is not supported"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}]}, "template ignores tools"),
+    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "constrained decoding"),
+    (CHAT, {"reasoning_effort": "much"}, "reasoning_effort must be 'none', 'minimal'"),
+    (CHAT, {"chat_template_kwargs": {"enable_thinking": "nope"}}, "enable_thinking must be true or false"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
+    (CHAT, {"guided_json": {}}, "guided_json is not supported"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
     (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
     (CHAT, {"logit_bias": {"1": 2}}, "logit_bias"),
-    (CHAT, {"temprature": 1}, "did you mean 'temperature'"),
     (CHAT, {"min_tokens": 2}, "min_tokens is not supported"),
     (CHAT, {"top_a": 0.1}, "top_a is not supported"),
     (TEXT, {"prompt_logprobs": 1}, "prompt_logprobs is not supported"),
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image_url"),
-    (CHAT, {"messages": [{"role": "tool", "content": "a", "tool_call_id": "1"}]}, "'tool'"),
+    (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "not 'function'"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
     (CHAT, {"messages": user(None)}, "messages[0].content"),
     (CHAT, {"messages": user("\ud800")}, "Unicode"),
@@ -197,7 +209,7 @@ REFUSED = [
     (CHAT, {"max_completion_tokens": 3}, "differ"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
     (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-    (CHAT, {"stream_options": {"usage": True}}, "stream_options"),
+    (CHAT, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage must be true or false"),
     (CHAT, {"n": 129}, "from 1 to 128"),
     (CHAT, {"stop": ["a"] * 33}, "limit is 32"),
     (CHAT, {"stop": "a" * 257}, "256 characters"),
@@ -228,12 +240,102 @@ def test_refusals_name_the_cause(server, path, fields, words):
     assert words in answer["error"]["message"]
 
 
+def test_an_error_names_its_field(server):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": 3}]
+    cases = {
+        "messages[1].content[1].text": {"messages": user("a") + user(parts)},
+        "messages[0].refusal": {"messages": [{"role": "assistant", "content": "", "refusal": "no"}]},
+        "messages": {"messages": []},
+        "n": {"n": 2.0},
+        "stream": {"stream": "true"},
+        "temperature": {"temperature": -1},
+        "tool_choice": {"tool_choice": "required"},
+        "logit_bias": {"logit_bias": {"1": 1}},
+    }
+    errors = [server.ask(CHAT, HELLO | fields)[1]["error"] for fields in cases.values()]
+    assert [error["param"] for error in errors] == list(cases)
+    unsupported = [error["param"] for error in errors if error["code"] == "unsupported_parameter"]
+    assert unsupported == ["messages[0].refusal", "tool_choice", "logit_bias"]
+
+
+def test_an_unknown_field_is_passed_over_and_logged_once(server, caplog):
+    odd = HELLO | {"temprature": "a secret", "messages": [HELLO["messages"][0] | {"cache\ncontrol": {}}]}
+    assert tokens(server, CHAT, odd) == tokens(server, CHAT, odd) == tokens(server, CHAT, HELLO)
+    first, second = (record.getMessage() for record in caplog.records)
+    assert ("'temprature'" in first, "did you mean 'temperature'?" in first, "secret" in first) == (True, True, False)
+    assert "a message has the unknown field 'cache\\ncontrol'" in second
+
+
+def test_what_benchmark_clients_ask_for(server, engine):
+    (done,) = engine.chat([HELLO["messages"]], SHORT)
+    meta = server.ask(CHAT, HELLO | {"return_meta_info": True})[1]["meta_info"]
+    assert meta == {"spec_verify_ct": len(done.emitted), "spec_accept_length": done.acceptance_length}
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, last = streamed(server, CHAT, HELLO | {"stream_options": options, "return_token_ids": True})
+    so_far = accumulate(len(chunk["choices"][0].get("token_ids", ())) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(so_far)
+    assert {chunk["usage"]["prompt_tokens"] for chunk in (*chunks, last)} == {len(done.prompt_token_ids)}
+
+
+def test_tokenize_gives_the_prompt_that_a_request_gets(server, engine):
+    def prompt(**fields):
+        answer = server.ask("/tokenize", fields)[1]
+        assert (answer["count"], answer["max_model_len"]) == (len(answer["tokens"]), 96)
+        return server.ask("/detokenize", {"tokens": answer["tokens"]})[1]["prompt"]
+
+    turn, opening = "<|im_start|>user\nhé<|im_end|>\n", "<|im_start|>assistant\n"
+    assert prompt(prompt="hé<|im_end|>" * 30) == "hé<|im_end|>" * 30
+    assert prompt(messages=user("hé")) == turn + opening
+    assert prompt(messages=user("hé"), add_generation_prompt=False) == turn
+    for off in ({"chat_template_kwargs": {"enable_thinking": "false"}}, {"enable_thinking": False}):
+        assert prompt(messages=user("hé"), **off) == turn + opening + "<think></think>"
+    begun = {"messages": [*user("hé"), {"role": "assistant", "content": "We"}], "continue_final_message": True}
+    assert prompt(**begun) == turn + opening + "We"
+    assert tokens(server, CHAT, HELLO | begun) == [engine.generate([turn + opening + "We"], SHORT)[0].token_ids]
+    assert server.ask("/tokenize", {"prompt": "a<|im_end|>", "return_token_strs": True})[1]["token_strs"] == [
+        *("a", "<|im_end|>")
+    ]
+    refused = ("/tokenize", {}), ("/tokenize", {"prompt": [1]}), ("/detokenize", {"tokens": [259]})
+    assert [server.ask(*one)[0] for one in refused] == [400] * 3
+
+
+def test_add_special_tokens(byte_pair, tmp_path):
+    target = shutil.copytree(byte_pair.target, tmp_path / "target")
+    backend = Backend.from_file(str(target / "tokenizer.json"))
+    backend.post_processor = processors.TemplateProcessing("<|mask|> $A", special_tokens=[("<|mask|>", 258)])
+    backend.save(str(target / "tokenizer.json"))
+    with on_thread(replace(byte_pair, target=target).engine(max_seq_len=96)) as server:
+        for path, body, usual in ((TEXT, {"prompt": "a"}, True), (CHAT, {"messages": user("a")}, False)):
+            for flag in (True, False, None):
+                asked = body | {"add_special_tokens": flag}
+                ids = server.ask("/tokenize", asked)[1]["tokens"]
+                assert ids.count(258) == (usual if flag is None else flag)
+                assert server.ask(path, asked | {"max_tokens": 1})[1]["usage"]["prompt_tokens"] == len(ids)
+
+
+def test_only_the_given_origins_pass_cors(server, engine):
+    def ask(client, method, origin, **headers):
+        with closing(client.connect()) as connection:
+            connection.request(method, CHAT, headers={"Origin": origin} | headers)
+            response = connection.getresponse()
+            return response.status, response.getheader("access-control-allow-origin")
+
+    page = "https://chat.example"
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    assert ask(server, "OPTIONS", page, **preflight) == (405, None)
+    with on_thread(engine, allow_origin=[page], api_key="key") as guarded:
+        assert ask(guarded, "OPTIONS", page, **preflight) == (200, page)
+        assert ask(guarded, "OPTIONS", "https://other.example", **preflight) == (400, None)
+        assert ask(guarded, "POST", page) == (401, page)
+
+
 def test_no_value_of_any_field_gives_a_500(server):
     names = (
         "model n stream stream_options logprobs top_logprobs stop stop_token_ids seed temperature top_k tools \ud800"
     )
-    names += " max_tokens max_completion_tokens chat_template_kwargs messages prompt"
+    names += " max_tokens max_completion_tokens chat_template_kwargs messages prompt tool_choice reasoning_effort"
     values = (True, -1, 1e308, 10**400, "\ud800", [], [None], [[]], {"": {}}, [{"role": []}], user([3]), user([{}]))
+    values += ([{"function": {"name": "\ud800"}}], [{"role": "assistant", "tool_calls": [{"function": {"name": ""}}]}])
     routes = (CHAT, HELLO | {"max_tokens": 1}), (TEXT, {"prompt": "a", "max_tokens": 1})
     with closing(server.connect()) as connection:
         for (path, body), name, value in product(routes, names.split(), values):

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from dflash import SamplingParams
+from dflash import PromptError, SamplingParams
 from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
 from tests.serve.servers import CHAT, PATIENCE, TEXT, Valve, events, on_thread, user, wait_until
@@ -81,11 +81,11 @@ def test_a_reader_that_stops_stalls_nobody_and_loses_nothing(pair):
 def test_a_prompt_that_takes_long_to_tokenise_stalls_nobody(engine, monkeypatch):
     encode, entered, release = Tokenizer.encode, threading.Event(), threading.Event()
 
-    def slowly(self, text):
+    def slowly(self, text, *rest):
         if text == "fff":
             entered.set()
             release.wait(PATIENCE)
-        return encode(self, text)
+        return encode(self, text, *rest)
 
     monkeypatch.setattr(Tokenizer, "encode", slowly)
     with on_thread(engine) as server:
@@ -132,6 +132,42 @@ def test_logits_that_are_not_finite_fail_that_request_only(engine):
         status, answer = server.ask(TEXT, {"prompt": "af"})
         assert (status, answer["error"]["code"]) == (500, "not_finite")
         assert server.ask(TEXT, {"prompt": "ab", "max_tokens": 1})[0] == server.ask("/health")[0] == 200
+
+
+@pytest.mark.parametrize("fault", ["raises", "not finite"])
+def test_health_fails_while_every_pass_does_and_recovers_without_traffic(engine, monkeypatch, fault):
+    norm = dict(engine.pair.target.named_parameters())["norm.weight"].data
+    sound = norm.clone()
+    with on_thread(engine) as server:
+        if fault == "raises":
+            monkeypatch.setattr(Target, "forward", lambda *_: {}["a secret"])
+        else:
+            norm.fill_(float("nan"))
+        assert server.ask(TEXT, BRIEF)[0] == 500
+        wait_until(lambda: server.ask("/health")[0] == 503)
+        status, answer = server.ask("/health")
+        assert (status, "secret" in str(answer)) == (503, False)
+        assert {"raises": "raised KeyError", "not finite": "not finite"}[fault] in answer["error"]["message"]
+        monkeypatch.undo()
+        norm.copy_(sound)
+        wait_until(lambda: server.ask("/health") == (200, {"status": "ok"}))
+        assert server.metrics()["generation_tokens_total"] == 0
+        assert server.ask(TEXT, BRIEF)[0] == 200
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised_whole(engine, monkeypatch):
+    backend, sizes = engine.pair.tokenizer.backend, []
+    encode = backend.encode
+    monkeypatch.setattr(backend, "encode", lambda text, **keys: sizes.append(len(text)) or encode(text, **keys))
+    huge = "fade" * 1_000_000
+    with on_thread(engine) as server:
+        for path, body in ((TEXT, {"prompt": huge}), (CHAT, {"messages": user(huge)}), ("/tokenize", {"prompt": huge})):
+            status, answer = server.ask(path, body)
+            assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+        assert "more than 256 tokens" in server.ask(CHAT, {"messages": user("") * 300})[1]["error"]["message"]
+    with pytest.raises(PromptError, match="more than 256 tokens"):
+        engine.generate([huge])
+    assert 0 < sum(sizes) < 100_000
 
 
 def refuses_connections(server):

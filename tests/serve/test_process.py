@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from dflash import SamplingParams
-from tests.serve.servers import CHAT, PATIENCE, TEXT, Client, Process, events, user, wait_until
+from tests.serve.servers import PATIENCE, TEXT, Client, Process, events, user, wait_until
 from tests.support import tiny
 from tests.support.oracles import plain_model
 
@@ -74,10 +74,10 @@ def test_the_defaults_come_from_the_generation_config(server, engine):
     assert "warning: generation_config.json sets num_beams to 4" in server.log.read_text()
 
 
-def test_the_key_from_the_environment_guards_v1_only(server):
+def test_the_key_from_the_environment_guards_all_but_health_and_metrics(server):
     assert server.url.startswith("http://127.0.0.1:")
     for key in (None, "s3cre", "s3cret1", "s3crét"):
-        for path, body in (("/v1/models", None), ("/v1/other", None), (TEXT, {"prompt": "a"}), (CHAT, {})):
+        for path, body in (("/v1/models", None), ("/v1/other", None), (TEXT, {"prompt": "a"}), ("/tokenize", {})):
             status, answer = Client(server.url, key).ask(path, body)
             assert (status, answer["error"]["code"]) == (401, "invalid_api_key")
     assert server.ask("/v1/models", Authorization="Basic s3cret")[0] == 401

@@ -27,9 +27,7 @@ ROOT = Path(__file__).parents[2]
         (["--host", ""], {}, "host is empty"),
         (["--port", 70000], {}, "port must be"),
         (["--temperature", -1], {}, "temperature must be"),
-        (["--tensor-parallel", 2], {}, "one rank, so tensor_parallel"),
-        (["--context-parallel", 2], {}, "one rank, so context_parallel"),
-        ([], {"WORLD_SIZE": "2"}, "WORLD_SIZE is 2"),
+        (["--allow-origin", "https://chat.example/"], {}, "allow_origin must be"),
     ],
 )
 def test_bad_options(cli, monkeypatch, tmp_path, flags, environment, words):
@@ -37,6 +35,11 @@ def test_bad_options(cli, monkeypatch, tmp_path, flags, environment, words):
         monkeypatch.setenv(name, value)
     code, out, err = cli("serve", "--model", tmp_path / "absent", "--port", 0, *flags)
     assert (code, out, words in err) == (2, "", True)
+
+
+def test_several_ranks_need_a_launch(cli, pair):
+    code, _, err = cli("serve", *pair.flags, "--port", 0, "--tensor-parallel", 2)
+    assert (code, "torchrun --nproc-per-node 2" in err) == (2, True)
 
 
 def test_a_port_in_use_shows_before_the_model_loads(cli, tmp_path):

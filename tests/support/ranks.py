@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # The imports take seconds. A server does them once, and each rank is forked from it.
-multiprocessing.set_forkserver_preload(["dflash.cli.app", "dflash.eval.local", "pytest", "tests.support.families"])
+multiprocessing.set_forkserver_preload(
+    ["dflash.cli.app", "dflash.eval.local", "pytest", "tests.support.families", "tests.serve.servers"]
+)
 
 
 class Ended(NamedTuple):

@@ -1,12 +1,15 @@
 """`dflash serve`."""
 
 import os
+from contextlib import nullcontext
 from importlib.util import find_spec
 
 from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, NUMBER, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, fields_of, sampling_params
+from dflash.cli.ranks import together
 from dflash.errors import DFlashError, OptionError
+from dflash.parallel.environment import launched_rank, launched_ranks
 from dflash.request import SamplingParams
 from dflash.serve.options import KEY_VARIABLE, ServeOptions
 
@@ -20,6 +23,10 @@ _FLAGS = (
     Flag("max_body_bytes", INTEGER, f"The largest request. Default: {ServeOptions.max_body_bytes}."),
     Flag("drain_seconds", NUMBER, f"How long requests may run after SIGTERM. Default: {ServeOptions.drain_seconds:g}."),
     Flag("thinking", SWITCH, "The chat template's thinking mode, where a request sets none."),
+    Flag("parse_reasoning", SWITCH, "Give every chat's reasoning as reasoning_content, and not inside content."),
+    Flag(
+        "allow_origin", TEXT, "A web origin whose pages may call the server (CORS), or *. Can be repeated.", many=True
+    ),
     *ENGINE_FLAGS,
     *(
         Flag(flag.key, flag.kind, "For requests that leave it out, in place of generation_config.json's.")
@@ -31,21 +38,23 @@ _FLAGS = (
 
 def serve(given: Given) -> int:
     """Serve the OpenAI API, with acceptance metrics for Prometheus."""
-    for name in ("tensor_parallel", "context_parallel"):
-        if given.get(name, 1) > 1:
-            raise OptionError(f"serve runs on one rank, so {name} above 1 is not supported")
-    if (ranks := os.environ.get("WORLD_SIZE") or "1") != "1":
-        raise OptionError(f"serve runs on one rank, but WORLD_SIZE is {ranks}; start it without torchrun")
     engine = engine_options(given)
+    if (launched := launched_ranks()) > engine.ranks:
+        raise OptionError(
+            f"serve runs one engine, and {launched} ranks were launched where it uses {engine.ranks}; "
+            "set --tensor-parallel or --context-parallel to use them all, or start a server for each replica"
+        )
     fallbacks = {"served_model_name": engine.model, "api_key": os.environ.get(KEY_VARIABLE)}
     options = ServeOptions(**fields_of(ServeOptions, fallbacks | given))
     sampling_params(given)
-    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
+    if missing := [name for name in ("fastapi", "pydantic", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise DFlashError(f"serve needs {', '.join(missing)}: pip install 'dflash-engine[serve]'")
 
     from dflash.serve import server
 
-    return 0 if server.serve(engine, options, fields_of(SamplingParams, given)) else 1
+    # The port comes before the weights, so that one in use shows at once.
+    with together(lambda: nullcontext() if launched_rank() else server.bind(options)) as listener:
+        return 0 if server.serve(engine, options, fields_of(SamplingParams, given), listener) else 1
 
 
-COMMAND = Command(serve, _FLAGS, on_ranks=False)
+COMMAND = Command(serve, _FLAGS)
