@@ -28,6 +28,7 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 # The tests of kernels and graphs need none of these, so a GPU's environment may lack them.
 NOT_FOR_THE_GPU = {
     *("chardet", "datasets", "openpyxl", "pyarrow", "peft", "sentencepiece"),
+    *("auto_round", "auto_round_extension", "compressed_tensors"),
     *("fastapi", "openai", "prometheus_client", "pydantic", "starlette", "uvicorn"),
 }
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 8}
