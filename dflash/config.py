@@ -143,6 +143,12 @@ class EngineOptions:
     adapter: str | None = option(
         None, "A PEFT LoRA adapter to merge into the target: a hub id or a folder.", _location, is_location=True
     )
+    quantization: str | None = option(
+        None,
+        "fp8 rounds the target's 16-bit layers as they load. A quantised checkpoint needs no option.",
+        checks.choice,
+        ("fp8",),
+    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)

@@ -1,6 +1,7 @@
 """The drafters that `draft="auto"` knows: their targets, and where known the thinking mode of each."""
 
 import os
+import re
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ class KnownPair(NamedTuple):
 
 _QWEN3_5_SIZES = ("4B", "9B", "27B", "35B-A3B", "122B-A10B", "397B-A17B")
 _WITH_SPECULATORS = ("Qwen3-30B-A3B", "Qwen3-30B-A3B-Instruct-2507")
+_FORMAT_WORDS = (
+    r"fp8|nvfp4(a16)?|fp4|awq|gptq|int4|4-?bits?|w[48]a(4|8|16)|g\d+|quanti[sz]ed|dynamic|static|block|a?sym|gemm|kv"
+    r"|bf16|mixed|autoround"
+)
 PAIRS = (
     *(KnownPair(f"Qwen/{name}", f"z-lab/{name}-DFlash-b16", thinking=False) for name in ("Qwen3-4B", "Qwen3-8B")),
     *(KnownPair(f"Qwen/Qwen3.5-{size}", f"z-lab/Qwen3.5-{size}-DFlash") for size in _QWEN3_5_SIZES),
@@ -33,6 +38,17 @@ def by_target(model: str) -> KnownPair | None:
     """`model` is a hub id, or a folder that is named after one."""
     pairs = KnownPair(DEFAULT_TARGET, DEFAULT_DRAFTER), *PAIRS
     return next((pair for pair in pairs if _names(model, pair.target)), None)
+
+
+def by_quantised_target(model: str) -> KnownPair | None:
+    """Knows a quantised release of any owner by its base's name, which only words for a format may follow."""
+    path = PurePath(model.lower())
+    name = (path.parent.parent if path.parent.name == "snapshots" else path).name.split("--")[-1]
+    for pair in (KnownPair(DEFAULT_TARGET, DEFAULT_DRAFTER), *PAIRS):
+        owner, base = map(re.escape, pair.target.lower().split("/"))
+        if re.fullmatch(rf"({owner}[-_]|meta-)?{base}([-_.]({_FORMAT_WORDS}))+", name):
+            return pair
+    return None
 
 
 def by_drafter(draft: str) -> KnownPair | None:

@@ -30,17 +30,19 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from dflash import known
-from dflash.bench.shapes import SHAPE_NAMES, shape_configs
+from dflash.bench.shapes import FORMATS, SHAPE_NAMES, shape_configs
 from dflash.config import EngineOptions
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError
 from dflash.models.drafters.spec import draft_spec
+from dflash.models.loading.checkpoint import in_dtype
 from dflash.models.pair import Pair, PairSpec
 from dflash.models.spec import target_spec
 from dflash.models.views import run_target
 from dflash.ops import dispatch, kernels
 from dflash.ops.kernels import launch
 from dflash.ops.kernels.launch import Card
+from dflash.ops.quant_weight import Layout
 from dflash.parallel.group import Group
 from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
@@ -80,7 +82,9 @@ SMOLLM2 = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": True,
 }
+# After a colon, the format of the target's weights.
 SHAPES = ("smollm2", *SHAPE_NAMES)
+SHAPES += tuple(f"{shape}:{own}" for shape in ("smollm2", "qwen3.8-27b", "qwen3.6-35b-a3b") for own in FORMATS)
 
 _META, _GPU = torch.device("meta"), torch.device("cuda")
 _EVERYTHING = SamplingNeeds(sampled=True, penalties=True, logprobs=True)
@@ -103,7 +107,8 @@ class Launch(NamedTuple):
         """Launches with one key count as one. Unless `exhaustive`, they may differ in the model's widths."""
         types = [getattr(value, "dtype", type(value)) for value in self._named().values()]
         constants = [item for item in self.constants.items() if exhaustive or _is_tiling(*item)]
-        return name_of(self.kernel), *types, *constants
+        layouts = [value for value in self.constants.values() if isinstance(value, Layout)]
+        return name_of(self.kernel), *types, *constants, *(own._replace(outputs=0, inputs=0) for own in layouts)
 
     def _named(self) -> dict[str, Any]:
         return dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs
@@ -111,7 +116,7 @@ class Launch(NamedTuple):
 
 def _is_tiling(name: str, value: Any) -> bool:
     """Kernels name their tile sizes `BM`, `BLOCK`, `TILE` and so on. A switch chooses other code, so it counts too."""
-    return name.startswith(("B", "num_")) or name in ("TILE", "ROWS", "PART") or isinstance(value, bool)
+    return name.startswith(("B", "num_")) or name in ("TILE", "ROWS", "PART", "STAGES") or isinstance(value, bool)
 
 
 def name_of(kernel: JITFunction) -> str:
@@ -129,11 +134,12 @@ def all_kernels() -> set[str]:
 
 
 def spec_of(shape: str) -> PairSpec:
+    shape, _, quantization = shape.partition(":")
     if shape == "smollm2":
         configs = SMOLLM2, json.loads(Path(known.DEFAULT_DRAFTER, "config.json").read_text())
     else:
         configs = shape_configs(shape)
-    target = target_spec(configs[0], shape)
+    target = target_spec(configs[0] | {"quantization_config": FORMATS.get(quantization)}, shape)
     return PairSpec(target, draft_spec(configs[1], target, shape))
 
 
@@ -148,7 +154,7 @@ def configs_of(spec: PairSpec, dtype: torch.dtype) -> Iterator[ResolvedConfig]:
 
 def build(spec: PairSpec, dtype: torch.dtype) -> Pair:
     """Builds the pair without storage, and drops the target's layers that would only repeat launches."""
-    with patch("dflash.models.pair.random_weights", lambda module, own_dtype, *_: module.to(own_dtype)):
+    with patch("dflash.models.pair.random_weights", lambda module, own_dtype, *_: in_dtype(module, own_dtype)):
         pair = spec.build(dtype, _META)
     del pair.target.layers[_DISTINCT_LAYERS:]
     return pair
@@ -204,7 +210,8 @@ def record(card: Card, shape: str, dtype_name: str) -> list[Launch]:
         pair = build(spec, dtype)
         for config in configs_of(spec, dtype):
             run_engine(pair, config)
-        run_training(pair)
+        if not spec.target.quantization:
+            run_training(pair)
     return launches
 
 

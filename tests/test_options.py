@@ -58,6 +58,7 @@ BAD = {
         "revision": ["", "v 1", "../main", 2],
         "draft_revision": ["", "/main", True],
         "adapter": ["", 3, ["one", "two"]],
+        "quantization": ["int4", True],
     },
 }
 

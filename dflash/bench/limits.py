@@ -8,11 +8,14 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from dflash.models.layers import Experts
 from dflash.models.linear import Linear
 from dflash.models.pair import Pair
+from dflash.ops.experts import Matrix
+from dflash.ops.quant import quant_project
+from dflash.ops.quant_weight import QuantWeight
 
 _PROBE_BYTES = {"cuda": 2 * 2**30, "cpu": 2**29}  # far larger than any cache
 
@@ -45,27 +48,39 @@ def read_bandwidth(device: torch.device) -> float:
     return probe.nbytes / seconds_of(probe.sum, device)
 
 
-def step_weights(pair: Pair) -> list[Tensor]:
+def step_weights(pair: Pair) -> list[Matrix]:
     """Lists the matrices that every row meets: the target's layers, the drafter, and an output head for each.
 
     The drafter's K and V weights count twice, for its block and for the new context.
     """
-    weights = [*_matrices(pair.target.layers), pair.target.head_weight]
+    weights = [*_matrices(pair.target.layers), *pair.target.head.matrices()]
     if drafter := pair.drafter:
         weights += [*_matrices(drafter, skip=drafter.embed_tokens), drafter.context_projection()[0]]
         if not drafter.lm_head:
-            weights.append(pair.target.head_weight)
+            weights += pair.target.head.matrices()
     return weights
 
 
-def _matrices(model: nn.Module, skip: nn.Module | None = None) -> list[Tensor]:
-    return [module.weight for module in model.modules() if isinstance(module, Linear) and module is not skip]
+def _matrices(model: nn.Module, skip: nn.Module | None = None) -> list[Matrix]:
+    linears = [module for module in model.modules() if isinstance(module, Linear) and module is not skip]
+    return list(dict.fromkeys(matrix for linear in linears for matrix in linear.matrices()))
 
 
-def expert_weights(pair: Pair, touched: float) -> list[Tensor]:
+def _stacks(pair: Pair) -> list[Matrix]:
+    layers = [module for module in pair.target.modules() if isinstance(module, Experts)]
+    return [stack for experts in layers for stack in (experts.gate_up_proj, experts.down_proj)]
+
+
+def expert_weights(pair: Pair, touched: float) -> list[Matrix]:
     """Lists the two stacked matrices of `touched` experts, for each mixture-of-experts layer."""
-    stacks = [stack for module in pair.target.modules() if isinstance(module, Experts) for stack in module.parameters()]
-    return [stack.flatten(0, 1)[: round(touched * stack.shape[1])] for stack in stacks]
+    counts = [(stack, round(touched * stack.shape[1])) for stack in _stacks(pair)]
+    return [stack.first_rows(n) if isinstance(stack, QuantWeight) else stack.flatten(0, 1)[:n] for stack, n in counts]
+
+
+def step_bytes(pair: Pair, touched: float = 0) -> float:
+    """Counts the bytes of weights that a step reads, if it touches so many experts in each layer."""
+    experts = sum(stack.nbytes * touched / stack.shape[0] for stack in _stacks(pair))
+    return sum(weight.nbytes for weight in step_weights(pair)) + experts
 
 
 def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
@@ -85,7 +100,8 @@ def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
 def products_seconds(pair: Pair, rows: int, touched: float = 0, repeats: int = 9) -> float:
     """Times a GEMM of `rows` rows with each of `step_weights`, by the vendor's library, with nothing in between.
 
-    A layer's `touched` experts go as one matrix, times the rows that each of them has on average.
+    A layer's `touched` experts go as one matrix, times the rows that each of them has on average. A
+    quantised matrix has no such library, and takes our own GEMM.
     """
     work = [(weight, rows) for weight in step_weights(pair)]
     if touched and (experts := pair.target.spec.experts):
@@ -93,8 +109,13 @@ def products_seconds(pair: Pair, rows: int, touched: float = 0, repeats: int = 9
     sizes = {(count, weight.shape[1]) for weight, count in work}
     inputs = {size: torch.randn(size, dtype=pair.dtype, device=pair.device) for size in sizes}
 
+    @torch.no_grad()
     def gemms() -> None:
         for weight, count in work:
-            F.linear(inputs[count, weight.shape[1]], weight)
+            x = inputs[count, weight.shape[1]]
+            if isinstance(weight, QuantWeight):
+                quant_project(x, weight, None)
+            else:
+                F.linear(x, weight)
 
     return seconds_of(gemms, pair.device, repeats)

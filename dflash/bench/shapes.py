@@ -126,6 +126,12 @@ _SHAPES: dict[str, tuple[dict[str, Any], ...]] = {
     ),
 }
 
+_NARROW_GATES = ["in_proj_a", "in_proj_b"]
+FORMATS: dict[str, dict[str, Any]] = {
+    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "modules_to_not_convert": _NARROW_GATES},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", *_NARROW_GATES]},
+}
 
 SHAPE_NAMES = tuple(_SHAPES)
 
@@ -136,7 +142,10 @@ def shape_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return target | widths, draft | widths | {"num_target_layers": target["num_hidden_layers"]}
 
 
-def shape_spec(name: str, drafter: bool = True) -> PairSpec:
+def shape_spec(name: str, drafter: bool = True, quantization: str | None = None) -> PairSpec:
+    """With `quantization`, the layers' large matrices have that format, and the head stays as it is."""
     target_config, draft_config = shape_configs(name)
+    if quantization is not None:
+        target_config["quantization_config"] = FORMATS[checks.choice("quantization", quantization, FORMATS)]
     target = target_spec(target_config, name)
     return PairSpec(target, draft_spec(draft_config, target, name) if drafter else None)

@@ -13,7 +13,7 @@ import torch
 
 from dflash import checks
 from dflash.bench.latency import cold_first_token_seconds
-from dflash.bench.limits import cache_bytes, expert_weights, products_seconds, read_bandwidth, step_weights
+from dflash.bench.limits import cache_bytes, products_seconds, read_bandwidth, step_bytes
 from dflash.bench.shapes import shape_spec
 from dflash.config import MAX_BATCH, EngineOptions
 from dflash.engine.engine import Engine
@@ -52,8 +52,10 @@ def time_steps(
     contexts: Sequence[int] = (512,),
     steps: int = 50,
     params: SamplingParams | None = None,
+    quantization: str | None = None,
 ) -> Iterator[StepTiming]:
-    """One timing for each batch and context. A `shape` stands in for the options' models, with random weights.
+    """One timing for each batch and context. A `shape` stands in for the options' models, with random weights,
+    which `quantization` may make fp8, int4 or nvfp4.
 
     A step that is timed has one shape, so `speculation="auto"` is taken as the chain.
     """
@@ -65,7 +67,10 @@ def time_steps(
     if not batches or not contexts:
         raise OptionError("there must be at least one batch and one context")
     dtype, device = placement(options)
-    spec = PairSpec.from_options(options) if shape is None else shape_spec(shape, options.draft is not None)
+    if shape is None:
+        spec = PairSpec.from_options(replace(options, quantization=quantization or options.quantization))
+    else:
+        spec = shape_spec(shape, options.draft is not None, quantization).under(options)
     block = (options.block_size or spec.draft.block_size) if spec.draft else 1
     needed = max(contexts) + _room(options, max(batches), max(contexts), steps, block)
     if options.max_seq_len is None and needed > spec.target.max_positions:
@@ -110,10 +115,7 @@ def _time(
             engine.abort(number)
         first_token = 1e3 * cold_first_token_seconds(engine, context, params) if batch == 1 else None
     touched = _experts_touched(pair, sized, prompts, params, steps)
-    weights = step_weights(pair) + expert_weights(pair, touched)
-    floor_bytes = sum(weight.nbytes for weight in weights) + batch * cache_bytes(
-        pair, context, options.context_parallel
-    )
+    floor_bytes = step_bytes(pair, touched) + batch * cache_bytes(pair, context, options.context_parallel)
     floor_bytes -= fp8_bytes * (itemsize - 1)
     recurrent = None
     if delta := spec.delta:

@@ -9,6 +9,7 @@ from dflash import checks
 from dflash.config import EngineOptions
 from dflash.engine.resolve import check_options, resolve
 from dflash.errors import OptionError
+from dflash.models.loading.checkpoint import in_dtype
 from dflash.models.pair import PairSpec, placement
 from dflash.parallel.group import Group
 from dflash.runner.config import ResolvedConfig
@@ -45,12 +46,12 @@ def footprint(options: EngineOptions, gpu_bytes: int | None = None, spec: PairSp
     else:
         dtype, device = getattr(torch, options.dtype.replace("auto", "bfloat16")), torch.device("cuda")
         memory = checks.integer("gpu_bytes", gpu_bytes, 1)
-    spec = spec or PairSpec.from_options(options)
+    spec = spec.under(options) if spec else PairSpec.from_options(options)
     part = spec.part(options.tensor_parallel)
     config = resolve(options, part.target, part.draft, dtype, device)
     target, drafter = spec.on_meta(Group(options.tensor_parallel))
-    drafter_bytes = _bytes(drafter.to(dtype)) + drafter.context_projection()[0].nbytes if drafter else 0
-    return Footprint(config, memory, _bytes(target.to(dtype)), drafter_bytes)
+    drafter_bytes = _bytes(in_dtype(drafter, dtype)) + drafter.context_projection()[0].nbytes if drafter else 0
+    return Footprint(config, memory, _bytes(in_dtype(target, dtype)), drafter_bytes)
 
 
 def _bytes(model: nn.Module) -> int:

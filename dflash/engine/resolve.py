@@ -67,6 +67,8 @@ def resolve(
     leaner = None
     if proposer is None:
         proposer = proposer_for(options, draft)
+        if isinstance(proposer, DFlashProposerSpec) and _has_quantised_head(target):
+            proposer = replace(proposer, copies_head=False)
         if faster := _faster_in_fp8(proposer, options, dtype, device):
             proposer, leaner = faster, proposer
     features = _features_of_options(options) | _features_of_models(target, draft)
@@ -92,6 +94,10 @@ def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpe
         return NULL_PROPOSER
     block_size, fp8 = options.block_size or draft.block_size, options.draft_quantization == "fp8"
     return DFlashProposerSpec(draft, block_size, fp8, head_ranks=options.tensor_parallel)
+
+
+def _has_quantised_head(target: ModelSpec) -> bool:
+    return bool(target.quantization and not target.tied and target.quantization.scheme_of("lm_head"))
 
 
 def _faster_in_fp8(

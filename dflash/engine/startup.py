@@ -63,9 +63,11 @@ def _open(
             if given.ranks != mesh.tensor:
                 ranks = options.tensor_parallel
                 raise OptionError(f"the pair was not loaded for tensor_parallel={ranks} on these ranks")
+            if options.quantization not in (None, given.quantization):
+                raise OptionError(f"the pair was not loaded with quantization={options.quantization!r}")
             draft = given.drafter.spec if given.drafter else None
             return given, resolve(options, given.target.spec, draft, dtype, device, proposer)
-        spec = given or PairSpec.from_options(options)
+        spec = given.under(options) if given else PairSpec.from_options(options)
         part = spec.part(options.tensor_parallel)
         config = resolve(options, part.target, part.draft, dtype, device, proposer)  # before the weights load
         return spec.build(dtype, device, mesh.tensor), config

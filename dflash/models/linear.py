@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from dflash.ops.head import head_argmax
 from dflash.ops.linear import gated_project, logits, project
+from dflash.ops.quant_weight import QuantWeight
 
 
 class Linear(nn.Module):
@@ -21,6 +22,14 @@ class Linear(nn.Module):
         self.outputs = sum(outputs.values()) if isinstance(outputs, dict) else outputs
         self.weight = nn.Parameter(torch.empty(self.outputs, inputs))
         self.bias = nn.Parameter(torch.empty(self.outputs)) if bias else None
+
+    def matrices(self) -> list[Tensor | QuantWeight]:
+        """Lists what holds the weight's rows, in their order."""
+        return [self.weight]
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        """Returns the weight as one tensor. A quantised one is dequantised to `dtype`, anew at each call."""
+        return self.weight
 
     def forward(self, x: Tensor, batch_invariant: bool = False) -> Tensor:
         """Returns split-K partials `[splits, rows, outputs]`."""

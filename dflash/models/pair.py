@@ -10,18 +10,22 @@ from dflash.errors import CheckpointError, OptionError
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.spec import DraftSpec, draft_spec
 from dflash.models.linear import Linear
-from dflash.models.loading.checkpoint import load_weights, random_weights, stored_tensors
+from dflash.models.loading.checkpoint import in_dtype, load_weights, random_weights, stored_tensors
 from dflash.models.loading.even_routing import even_out_routing
 from dflash.models.loading.lora import Adapter
 from dflash.models.loading.slices import Shard
 from dflash.models.loading.source import Source
 from dflash.models.loading.target_source import AdaptedSource, known_pair, open_target
+from dflash.models.quant.config import Scheme, on_loading
+from dflash.models.quant.modules import quantize_modules, uses_fp8_cores
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tensor_parallel import ShardedTarget, draft_part, sharded_drafter, target_part
 from dflash.models.tokenizer import Tokenizer
 from dflash.ops.dispatch import drafter_dtype, has_bfloat16
 from dflash.ops.packed import pack
+from dflash.ops.quant import keep_dequantized
+from dflash.ops.quant_weight import QuantWeight
 from dflash.parallel.group import ALONE, Group
 from dflash.parallel.world import own_gpu
 
@@ -34,6 +38,7 @@ class Pair:
     ranks: Group = ALONE  # among which the weights are divided; the models' specs are those of this rank's part
     target_source: Source | None = None
     draft_source: Source | None = None
+    quantization: str | None = None  # the option that it was loaded with
 
     @property
     def device(self) -> torch.device:
@@ -53,10 +58,17 @@ class PairSpec:
     target_source: Source | None = None
     draft_source: Source | None = None
     base: ModelSpec | None = None  # with an adapter, the target's shape before it is merged
+    edited: frozenset[str] = frozenset()  # the tensors that the adapter changes
+    quantization: str | None = None  # the option of that name
 
     @classmethod
     def from_options(cls, options: EngineOptions) -> "PairSpec":
-        return cls.read(options.model, options.draft, options.revision, options.draft_revision, options.adapter)
+        spec = cls.read(options.model, options.draft, options.revision, options.draft_revision, options.adapter)
+        return spec.under(options)
+
+    def under(self, options: EngineOptions) -> "PairSpec":
+        """Takes in the options that change how the weights are held."""
+        return replace(self, quantization=options.quantization or self.quantization)
 
     @classmethod
     def read(
@@ -71,14 +83,14 @@ class PairSpec:
         if draft is None and draft_revision is not None:
             raise OptionError("draft_revision is given, but there is no drafter; leave it out")
         source = open_target(model, revision, adapter)
-        target, base = target_spec(source.json("config.json"), source.label), None
+        target, base, edited = target_spec(source.json("config.json"), source.label), None, frozenset[str]()
         if isinstance(source, AdaptedSource):
             lora = Adapter(source.adapter, target)
-            target, base = lora.spec, target
+            target, base, edited = lora.spec, target, frozenset(lora.edits)
             with torch.device("meta"):
                 lora.check(stored_tensors(Target(target), each_expert=True))
         if draft is None:
-            return cls(target, None, source, None, base)
+            return cls(target, None, source, None, base, edited)
         if draft == "auto":
             if (published := known_pair(source)) is None:
                 raise OptionError(
@@ -87,14 +99,25 @@ class PairSpec:
                 )
             draft = published.drafter
         drafts = Source(draft, "drafter", draft_revision)
-        return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts, base)
+        return cls(target, draft_spec(drafts.json("config.json"), target, drafts.label), source, drafts, base, edited)
 
     def part(self, ranks: int) -> "PairSpec":
         """The shapes on each of so many tensor-parallel ranks."""
         return replace(self, target=target_part(self.target, ranks), draft=self.draft and draft_part(self.draft, ranks))
 
     def on_meta(self, ranks: Group = ALONE) -> tuple[Target, Drafter | None]:
-        """The models without storage, or this rank's part of them."""
+        """The models without storage, or this rank's part of them, in the formats that the config foretells."""
+        target, drafter = self._plain(ranks)
+        if self.target.quantization or self.quantization:
+            quantize_modules(target, self._foretold, ranks.size)
+        return target, drafter
+
+    def _foretold(self, module: str) -> Scheme | None:
+        config = self.target.quantization
+        stored = config.scheme_of(module) if config and f"{module}.weight" not in self.edited else None
+        return stored or (on_loading(module) if self.quantization else None)
+
+    def _plain(self, ranks: Group = ALONE) -> tuple[Target, Drafter | None]:
         with torch.device("meta"):
             if ranks.alone:
                 return Target(self.target), Drafter(self.draft) if self.draft else None
@@ -103,10 +126,12 @@ class PairSpec:
     def build(self, dtype: torch.dtype, device: torch.device, ranks: Group = ALONE) -> Pair:
         tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
         stored = replace(self, draft=self._draft_as_stored())
-        target, drafter = stored.on_meta(ranks)
         if device.type == "cpu":
-            _check_memory(dtype, target, drafter)
-        wholes = (target, drafter) if ranks.alone else stored.on_meta()
+            _check_memory(dtype, *stored.on_meta(ranks))
+        target, drafter = stored._plain(ranks)
+        wholes = (target, drafter) if ranks.alone else stored._plain()
+        if not self.target_source:
+            quantize_modules(target, self._foretold, ranks.size, uses_fp8_cores(dtype, device))
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
             own = drafter_dtype(dtype, device) if module is drafter else dtype
@@ -116,7 +141,7 @@ class PairSpec:
                 adapter = (
                     Adapter(source.adapter, self.base) if isinstance(source, AdaptedSource) and self.base else None
                 )
-                load_weights(module, source, own, device, shard, adapter)
+                load_weights(module, source, own, device, shard, adapter, self.quantization == "fp8")
             elif module:
                 random_weights(module, own, device, seed)
             if module is drafter and drafter and source:
@@ -127,7 +152,8 @@ class PairSpec:
             drafter.freeze()
         if device.type == "cpu":
             _pack(target, drafter)
-        return Pair(target.requires_grad_(False), drafter, tokenizer, ranks, self.target_source, self.draft_source)
+        sources = self.target_source, self.draft_source
+        return Pair(target.requires_grad_(False), drafter, tokenizer, ranks, *sources, self.quantization)
 
     def _draft_as_stored(self) -> DraftSpec | None:
         """Beside a head of its own, the config does not tell whether a drafter stores an embedding or spare maps."""
@@ -141,7 +167,7 @@ class PairSpec:
 
 def _check_memory(dtype: torch.dtype, *models: Target | Drafter | None) -> None:
     """A GPU raises an error when it is full, where the system would kill the process."""
-    needed = dtype.itemsize * sum(weight.numel() for model in filter(None, models) for weight in model.parameters())
+    needed = sum(weight.nbytes for model in filter(None, models) for weight in in_dtype(model, dtype).parameters())
     if needed > (memory := psutil.virtual_memory().total):
         raise OptionError(
             f"the weights take {needed:,} bytes in {str(dtype).removeprefix('torch.')}, and this machine has "
@@ -151,10 +177,15 @@ def _check_memory(dtype: torch.dtype, *models: Target | Drafter | None) -> None:
 
 def _pack(target: Target, drafter: Drafter | None) -> None:
     """The copies may take half of the memory that is left."""
-    weights = [*(drafter.context_projection()[:1] if drafter else ()), target.head_weight]
+    quantised = [module for module in target.modules() if isinstance(module, QuantWeight)]
+    spare_bytes = keep_dequantized(quantised, target.dtype, psutil.virtual_memory().available // 2)
+    linears = [target.head]
     for model in filter(None, (target.layers, drafter)):
-        weights += [m.weight for name, m in model.named_modules() if isinstance(m, Linear) and name != "embed_tokens"]
-    pack(weights, psutil.virtual_memory().available // 2)
+        linears += [m for name, m in model.named_modules() if isinstance(m, Linear) and name != "embed_tokens"]
+    matrices = dict.fromkeys(matrix for linear in linears for matrix in linear.matrices())
+    weights = [matrix.dense if isinstance(matrix, QuantWeight) else matrix for matrix in matrices]
+    context = drafter.context_projection()[:1] if drafter else ()
+    pack([weight for weight in (*context, *weights) if weight is not None], spare_bytes)
 
 
 def _check_token_maps(drafter: Drafter, label: str) -> None:

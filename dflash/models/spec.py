@@ -1,7 +1,7 @@
 """A model's shape, read from its `config.json`. A key that would change the result is honoured or refused."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from transformers import AutoConfig
@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from dflash.checks import is_integer, is_positive
 from dflash.errors import CheckpointError
 from dflash.models.families import Family, find_family, supported_architectures
+from dflash.models.quant.config import Quantization, read_quantization
 from dflash.models.rope import Rope, rope_keys
 from dflash.ops.delta import DeltaShape
 
@@ -19,6 +20,7 @@ _MAX_SIZE = 2**30
 _NOT_PASSED_ON = (
     "model_type",
     "auto_map",
+    "quantization_config",
     "rope_scaling",
     "rope_theta",
     "bos_token_id",
@@ -26,6 +28,7 @@ _NOT_PASSED_ON = (
     "pad_token_id",
 )
 _SWITCHED_OFF = ("quantization_config", "rope_interleaved", "dual_chunk_attention_config")
+_UNQUANTISED = {"quantization_config": None}  # only a target may be quantised, and its key is read apart
 _MEANINGS = {
     "auto_map": "remote code",
     "quantization_config": "quantised weights",
@@ -67,6 +70,7 @@ class ModelSpec:
     recurrent: frozenset[int] = frozenset()  # the layers that have Gated DeltaNet in place of attention
     delta: DeltaShape | None = None
     experts: ExpertSpec | None = None
+    quantization: Quantization | None = None  # what a target's config says of its stored weights
 
     @property
     def recurrent_layers(self) -> int:
@@ -92,11 +96,12 @@ def target_spec(config: dict[str, Any], label: str) -> ModelSpec:
             f"{label} has model_type {model_type!r} and architectures {architectures!r}; "
             f"supported are {', '.join(supported_architectures())}"
         )
+    quantization = read_quantization(config, label)
     if model_type != family.model_type:
-        config = _text_config(config, family, label)
+        config = _text_config(config | _UNQUANTISED, family, label)
     if config.get("is_causal") is False:
         raise CheckpointError(f"{label}: is_causal is false, which is not supported in a target")
-    return stack_spec(config, family, label)
+    return replace(stack_spec(config | _UNQUANTISED, family, label), quantization=quantization)
 
 
 def _text_config(config: dict[str, Any], family: Family, label: str) -> dict[str, Any]:

@@ -11,6 +11,10 @@ from torch import Tensor
 
 from dflash.ops.dispatch import op
 from dflash.ops.linear import sum_partials
+from dflash.ops.quant import quant_linear
+from dflash.ops.quant_weight import QuantWeight
+
+Matrix = Tensor | QuantWeight
 
 
 class Routing(NamedTuple):
@@ -19,10 +23,12 @@ class Routing(NamedTuple):
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
-    shared_gate_up: Tensor | None = None  # [2 * shared width, hidden]
-    shared_down: Tensor | None = None  # [hidden, shared width]
+    """Each of the four may have a format of its own."""
+
+    gate_up: Matrix  # [experts, 2 * width, hidden]
+    down: Matrix  # [experts, hidden, width]
+    shared_gate_up: Matrix | None = None  # [2 * shared width, hidden]
+    shared_down: Matrix | None = None  # [hidden, shared width]
 
 
 @op
@@ -42,17 +48,24 @@ def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
     return Routing(chosen.T.int().contiguous(), shares.T.contiguous())
 
 
+def _multiply(x: Tensor, matrix: Matrix, expert: int) -> Tensor:
+    """`expert` matters only if the matrix is a stack."""
+    is_stack, outputs = len(matrix.shape) == 3, matrix.shape[-2]
+    if isinstance(matrix, QuantWeight):
+        return quant_linear(x, matrix, slice(expert * outputs, (expert + 1) * outputs) if is_stack else None)
+    return F.linear(x, matrix[expert] if is_stack else matrix)
+
+
 @op
 def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
     """Maps `[rows, hidden]` to partials whose sum is each row's experts, weighted by their shares."""
+    routed = weights.down.shape[0]
 
     def expert(number: int, rows: Tensor) -> Tensor:
-        if weights.shared_gate_up is not None and weights.shared_down is not None and number == len(weights.down):
-            gate_up, down = weights.shared_gate_up, weights.shared_down
-        else:
-            gate_up, down = weights.gate_up[number], weights.down[number]
-        gate, up = F.linear(rows, gate_up).chunk(2, dim=-1)
-        return F.linear(F.silu(gate) * up, down)
+        gate_up, down = weights[2:] if number == routed else weights[:2]
+        assert gate_up is not None and down is not None  # noqa: PT018
+        gate, up = _multiply(rows, gate_up, number).chunk(2, dim=-1)
+        return _multiply((F.silu(gate) * up).to(x.dtype), down, number)
 
     out = torch.zeros_like(x, dtype=torch.float32)
     if x.is_cpu:
@@ -60,6 +73,6 @@ def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
             choices, rows = (routing.experts == number).nonzero(as_tuple=True)
             out.index_add_(0, rows, expert(number, x[rows]) * routing.shares[choices, rows, None])
     else:  # a graph cannot ask which experts were chosen, so without the kernel every row takes them all
-        for number in range(len(weights.down) + (weights.shared_down is not None)):
+        for number in range(routed + (weights.shared_down is not None)):
             out = out + expert(number, x) * routing.shares.where(routing.experts == number, 0).sum(0)[:, None]
     return out[None]

@@ -1,7 +1,4 @@
-"""GEMMs on FP8 weights and activations (W8A8), with one scale for each row of either.
-
-Each op quantises its activations first, and otherwise keeps the contract of its namesake in `ops/linear.py`.
-"""
+"""Rounding to FP8 (E4M3), with a scale for each row or for each group of a row's values."""
 
 from typing import NamedTuple
 
@@ -10,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.ops.dispatch import op
-from dflash.ops.sample import sample
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -19,38 +15,24 @@ SMALLEST_SCALE = 1e-30  # a row of zeros must not divide by zero
 
 class Fp8Rows(NamedTuple):
     values: Tensor  # [rows, width], in FP8
-    scales: Tensor  # [rows], in float32: a row stands for its values times this
+    scales: Tensor  # [rows, groups], in float32: a group stands for its values times this
+
+
+def in_groups(x: Tensor, group: int) -> Tensor:
+    """Views `[rows, width]` as `[rows, groups, group]`, padded with zeros. A `group` of 0 is the whole row."""
+    group = group or x.shape[1]
+    return (F.pad(x, (0, -x.shape[1] % group)) if x.shape[1] % group else x).unflatten(1, (-1, group))
 
 
 @op
-def quantize_rows(x: Tensor) -> Fp8Rows:
-    """Scales each row to the range of FP8. A row that is not finite makes NaN of all that it is multiplied with."""
-    scales = (x.abs().amax(1).float() / FP8_MAX).clamp(min=SMALLEST_SCALE)
-    return Fp8Rows((x / scales[:, None]).to(FP8), scales)
+def quantize_rows(x: Tensor, group: int = 0) -> Fp8Rows:
+    """Scales each group to the range of FP8. One that is not finite makes NaN of all that it is multiplied with."""
+    groups = in_groups(x, group).float()
+    scales = (groups.abs().amax(2) * (1 / FP8_MAX)).clamp(min=SMALLEST_SCALE)
+    return Fp8Rows((groups * scales.reciprocal()[..., None]).flatten(1)[:, : x.shape[1]].to(FP8), scales)
 
 
-def _gemm(x: Tensor, weight: Fp8Rows, bias: Tensor | None) -> Tensor:
-    values, scales = quantize_rows(x)
-    out = F.linear(values.float(), weight.values.float()) * scales[:, None] * weight.scales
-    return out if bias is None else out + bias
-
-
-@op
-def fp8_project(x: Tensor, weight: Fp8Rows, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    return _gemm(x, weight, bias)[None]
-
-
-@op
-def fp8_gated_project(x: Tensor, weight: Fp8Rows, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    gate, up = _gemm(x, weight, bias).chunk(2, dim=-1)
-    return (F.silu(gate) * up).to(x.dtype)
-
-
-@op
-def fp8_logits(x: Tensor, weight: Fp8Rows, batch_invariant: bool = False) -> Tensor:
-    return _gemm(x, weight, None)
-
-
-@op
-def fp8_head_argmax(x: Tensor, weight: Fp8Rows, batch_invariant: bool = False) -> Tensor:
-    return sample(_gemm(x, weight, None), None)
+def rounded_to_fp8(x: Tensor, group: int = 0) -> Tensor:
+    """Returns, in float32, what the quantised rows stand for."""
+    values, scales = quantize_rows(x, group)
+    return (in_groups(values.float(), group) * scales[..., None]).flatten(1)[:, : x.shape[1]]

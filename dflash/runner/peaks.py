@@ -10,6 +10,7 @@ import torch
 
 from dflash.models.pair import Pair
 from dflash.models.spec import ModelSpec
+from dflash.ops.quant import SCRATCH_BYTES
 from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
 from dflash.runner.config import ResolvedConfig
@@ -87,6 +88,9 @@ def _pass_bytes(config: ResolvedConfig, rows: int, sampled_rows: int) -> int:
     spec, item, taps = config.target, config.dtype.itemsize, len(config.proposer.taps)
     stream, normed = 4 * spec.hidden_size, item * spec.hidden_size
     in_a_layer = (taps + 2) * stream + 4 * normed + item * _widest_activation(spec)
+    if spec.quantization or config.options.quantization:  # a large GEMM's input in FP8, or a part of its weight
+        widest = max(spec.intermediate_size, spec.heads * spec.head_dim)
+        in_a_layer += widest + min(SCRATCH_BYTES, 2 * widest * normed) // rows
     joining_taps = (2 * taps + 3) * stream + (taps + 2) * normed
     logits = 4 * spec.vocab_size * min(2 * sampled_rows, HEAD_ROWS)  # with penalties and logprobs there are two copies
     if config.options.tensor_parallel > 1:  # the all-gather's result is copied into the order of the vocabulary

@@ -11,7 +11,7 @@ from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
 from dflash.cache.paged import PagedView
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.spec import DraftSpec
-from dflash.models.fp8 import fp8_drafter
+from dflash.models.quant.drafter import fp8_drafter
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import add_bigram_bonus
@@ -32,6 +32,7 @@ class DFlashProposerSpec:
     block_size: int  # the rows that the drafter runs: the anchor and a mask token for each draft
     fp8: bool = False  # it drafts with an FP8 copy of its layers and of the head
     head_ranks: int = 1  # the tensor-parallel ranks that share the target's head
+    copies_head: bool = True  # a head that is quantised already needs no copy
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -51,7 +52,7 @@ class DFlashProposerSpec:
             return 0
         stack = self.draft.stack
         layer = 2 * (stack.heads + stack.kv_heads) * stack.head_dim + 3 * stack.intermediate_size
-        head = self.draft.head_size or -(-stack.vocab_size // self.head_ranks)
+        head = self.draft.head_size or (-(-stack.vocab_size // self.head_ranks) if self.copies_head else 0)
         return (stack.layers * layer + head) * stack.hidden_size
 
     def needs_history(self, shapes: Sequence[StepShape]) -> bool:

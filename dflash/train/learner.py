@@ -115,7 +115,7 @@ class Learner:
         weight_decay: float = 0.0,
     ) -> None:
         self.target, self.drafter, self._accelerator, self._kernel = target, drafter, accelerator, speedups.kernels
-        self.device, self.dtype = target.head_weight.device, target.head_weight.dtype
+        self.device, self.dtype = target.device, target.dtype
         self.scales = torch.ones(drafter.fc.weight.shape[1], device=self.device, dtype=self.dtype)
         self._features = Features(target, drafter.spec.taps, speedups.kernels, speedups.graph)
         errors = row_errors

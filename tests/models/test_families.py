@@ -89,7 +89,7 @@ def configs(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "keys", "words"),
     [
-        ("qwen3_5", {"quantization_config": {"quant_method": "fp8"}}, "quantised weights"),
+        ("qwen3_5", {"quantization_config": {"quant_method": "hqq"}}, "quantised weights"),
         ("qwen3_5", {"model_type": "qwen3_next"}, "qwen3_next"),
         ("qwen3_5", {"hidden_size": None}, "hidden_size"),
         ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
@@ -121,7 +121,7 @@ def test_a_key_is_refused_from_the_config_alone(configs, tmp_path, kind, keys, w
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised weights"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised weights"),
         ({"text_config": ...}, "text_config"),
         ({"rope_scaling": YARN}, "only under text_config"),
     ],

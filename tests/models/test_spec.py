@@ -24,7 +24,7 @@ def rope(**keys):
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
         ({"model_type": ...}, "model_type"),
         ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "remote code"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised weights (quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method in config.json is 'hqq'"),
         (WINDOW | {"layer_types": ..., "max_window_layers": 1}, "sliding_attention"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),

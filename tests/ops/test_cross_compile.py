@@ -26,7 +26,9 @@ def run(flags, change=""):
 
 def test_every_kernel_is_launched_and_one_that_is_not_is_named():
     unused = "import triton, dflash.ops.kernels.norm as norm; norm.unused = triton.jit(norm.add_norm)"
-    done = run("--no-compile --cards 90 --dtypes bfloat16 --shapes qwen3.5-4b qwen3-30b-a3b", unused)
+    done = run(
+        "--no-compile --cards 90 --dtypes bfloat16 --shapes qwen3.5-4b qwen3-30b-a3b qwen3.6-35b-a3b:int4", unused
+    )
     assert re.findall(r"(\S+) was never launched", done.stderr) == ["norm.add_norm"], done.stderr
     assert done.returncode == 1
 

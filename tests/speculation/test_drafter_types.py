@@ -5,7 +5,7 @@ import torch
 
 from dflash import OptionError, SamplingParams
 from dflash.eval.doctor import diagnose
-from dflash.models.fp8 import Fp8Linear
+from dflash.models.quant.linear import QuantLinear
 from dflash.sampling.tree import Tree
 from tests.support import tiny
 from tests.support.oracles import solo, traces
@@ -52,10 +52,10 @@ def test_the_fp8_copy_drafts_nearly_as_the_drafter_does_and_leaves_the_pair_alon
 
     engine = own.engine(draft_quantization="fp8")
     proposer, loaded = engine.core.runner.step.proposer, (engine.pair.drafter, engine.pair.target)
-    copies = [m for model in (proposer.drafter, proposer.target) for m in model.modules() if isinstance(m, Fp8Linear)]
-    assert sum(copy.values.nbytes for copy in copies) == engine.core.config.proposer.extra_bytes
-    assert isinstance(proposer.target.head, Fp8Linear)
-    assert not any(isinstance(module, Fp8Linear) for model in loaded for module in model.modules())
+    copies = [m for model in (proposer.drafter, proposer.target) for m in model.modules() if isinstance(m, QuantLinear)]
+    assert sum(copy.weight.values.nbytes for copy in copies) == engine.core.config.proposer.extra_bytes
+    assert isinstance(proposer.target.head, QuantLinear)
+    assert not any(isinstance(module, QuantLinear) for model in loaded for module in model.modules())
 
 
 def on_ranks(rank, pair):

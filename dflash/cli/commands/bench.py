@@ -25,7 +25,8 @@ _FLAGS = (
     Flag("steps", INTEGER, "Steps to time for each. Default: 50."),
     Flag("json", PATH, "Also write the figures to this file."),
     Flag("plot", PATH, "Also draw step time against the batch, as .svg, .png or .pdf."),
-    *(flag for flag in ENGINE_FLAGS if flag.key != "max_batch"),
+    Flag("quantization", TEXT, "The format of a --shape's layers: fp8, int4 or nvfp4. With --model, fp8 as it loads."),
+    *(flag for flag in ENGINE_FLAGS if flag.key not in ("max_batch", "quantization")),
     *(flag for flag in SAMPLING_FLAGS if flag.key in ("temperature", "top_k", "top_p", "min_p")),
 )
 _HEADINGS = (
@@ -43,7 +44,10 @@ _HEADINGS = (
 
 def bench(given: Given) -> None:
     """Time a decode step beside the hardware's floor, and the TTFT. --speculation defaults to chain."""
-    options, params, shape = engine_options(given), sampling_params(given), given.get("shape")
+    params, shape, quantization = sampling_params(given), given.get("shape"), given.get("quantization")
+    if shape is None and quantization in ("int4", "nvfp4"):
+        raise OptionError(f"--quantization {quantization} needs --shape; to time a real model, give a quantised one")
+    options = engine_options(given if shape is None else {**given, "quantization": None})
     if shape is not None and any(map(given.get, ("model", "draft", "adapter", "revision", "draft_revision"))):
         raise OptionError(
             "--shape makes its own weights, so --model and --draft cannot go with it, nor can --adapter or a revision"
@@ -56,9 +60,10 @@ def bench(given: Given) -> None:
 
     sizes = given.get("batch", [1]), given.get("context", [512]), given.get("steps", 50)
     subject = f"{shape} shape, random weights" if shape else options.model
+    subject += f", {quantization}" if quantization else ""
     results: list[StepTiming] = []
     try:
-        for timing in time_steps(options, shape, *sizes, params):
+        for timing in time_steps(options, shape, *sizes, params, quantization):
             results.append(timing)
             _print_row(timing, subject if len(results) == 1 else None)
     finally:  # a batch that does not fit must not cost the figures before it

@@ -20,6 +20,9 @@ def plan(given: Given) -> int:
 
     size = footprint(options, gpu_bytes)
     title = f"{options.model} in {str(size.config.dtype).removeprefix('torch.')}"
+    stored = size.config.target.quantization
+    if formats := dict.fromkeys(filter(None, (stored and stored.method, options.quantization))):
+        title += f" with {' and '.join(map(str, formats))} weights"
     if options.ranks > 1:
         title += f", on each of {options.ranks} ranks"
     rows = [("target weights", size.target_bytes, ""), ("drafter weights", size.drafter_bytes, "")]

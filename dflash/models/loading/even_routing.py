@@ -9,6 +9,8 @@ import torch
 
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.layers import Attention
+from dflash.models.loading.places import QuantRows, places_in
+from dflash.models.quant.rounding import factors_of
 from dflash.models.target import Target
 
 _BRANCH_OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight", "experts.down_proj")
@@ -18,9 +20,9 @@ _QUERY_SCALE = 16  # a head then picks a few keys, and other ones at the next po
 
 @torch.no_grad()
 def even_out_routing(target: Target, drafter: Drafter | None) -> None:
-    for name, weight in target.named_parameters():
+    for name, place in places_in(target).items():
         if name.endswith(_BRANCH_OUTPUTS):
-            weight.mul_(_BRANCH_SCALE)
+            (factors_of(place.weight) if isinstance(place, QuantRows) else place).mul_(_BRANCH_SCALE)
     for module in drafter.modules() if drafter else ():
         if isinstance(module, Attention) and module.q_norm:
             module.q_norm.weight.mul_(_QUERY_SCALE)

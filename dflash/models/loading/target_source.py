@@ -97,8 +97,14 @@ def _named_base(adapter: Source) -> tuple[str | None, str | None]:
 
 
 def known_pair(target: Source) -> known.KnownPair | None:
-    """Returns the known pair of the target, or else of a model that it was fine-tuned from."""
-    return next(filter(None, map(known.by_target, _lineage(target))), None)
+    """Returns the known pair of the target, or else of a model that it was fine-tuned or quantised from."""
+    config = target.json(CONFIG)
+    text = config.get("text_config")
+    is_quantised = config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
+    for name in _lineage(target):
+        if pair := known.by_target(name) or (known.by_quantised_target(name) if is_quantised else None):
+            return pair
+    return None
 
 
 def _lineage(target: Source) -> Iterator[str]:

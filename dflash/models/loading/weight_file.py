@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
@@ -14,6 +14,14 @@ TEXT, MULTIMODAL = "model.", "model.language_model."  # what stands before all o
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _NOT_TEXT = ("model.visual.", "visual.", "mtp.", "model.mtp.")  # the vision tower, and the head for several tokens
 _LFS_POINTER = b"version https://git-lfs"
+FLOATS = ("F64", "F32", "BF16", "F16")
+
+
+class Header(NamedTuple):
+    file: Path
+    key: str  # the tensor's name in that file
+    shape: list[int]
+    dtype: str
 
 
 def usual_name(stored: str) -> str:

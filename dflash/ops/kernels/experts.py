@@ -9,10 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.experts import ExpertWeights, Routing
+from dflash.ops.experts import ExpertWeights, Matrix, Routing
+from dflash.ops.kernels import quant_tuning as tuning
 from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
 from dflash.ops.kernels.norm import load_partials
+from dflash.ops.kernels.quant import inputs_for, operands
+from dflash.ops.kernels.quant_tile import gate_tile, multiply, tile_rows
 from dflash.ops.kernels.sample import LOWEST
+from dflash.ops.quant_weight import Layout, QuantWeight
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -58,6 +62,15 @@ def _list_pairs(experts, lists, lengths, rows, pairs, BLOCK: tl.constexpr, PDL: 
     tl.store(lengths + expert, length)
 
 
+@triton.jit
+def _find_tile(lengths, GROUPS: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr):
+    """Returns this program's expert, or `BE` if it has none, and its tile's places in that expert's list."""
+    tile, e = tl.program_id(0), tl.arange(0, BE)
+    tiles = tl.cdiv(tl.load(lengths + e, e < GROUPS, other=0), BM)
+    passed = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(passed.to(tl.int32)), (tile - tl.sum(tl.where(passed, tiles, 0))) * BM + tl.arange(0, BM)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _grouped(
     x, weight, shared, out, lists, lengths, shares, rows,
@@ -65,15 +78,10 @@ def _grouped(
     GATED: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`BN` outputs for one tile. The gated GEMM reads rows, and the other reads pairs. Both write pairs."""
-    tile, e = tl.program_id(0), tl.arange(0, BE)
     pdl_wait(PDL)
-    length = tl.load(lengths + e, e < (EXPERTS if shared is None else EXPERTS + 1), other=0)
-    tiles = tl.cdiv(length, BM)
-    passed = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(passed.to(tl.int32))
+    expert, place = _find_tile(lengths, EXPERTS if shared is None else EXPERTS + 1, BE, BM)
     if expert == BE:
         return
-    place = (tile - tl.sum(tl.where(passed, tiles, 0))) * BM + tl.arange(0, BM)
     real = place < tl.load(lengths + expert)
     pair = tl.load(lists + expert * rows + place, real, other=0)
     own, outputs, inputs = weight + expert.to(tl.int64) * ((2 if GATED else 1) * N * K), N, K
@@ -99,6 +107,58 @@ def _grouped(
     tl.store(out_at, acc, real[None, :] & (n[:, None] < outputs))
 
 
+@triton.jit
+def _store_pairs(out, acc, shares, pair, real, width, OUT_WIDTH: tl.constexpr, GATED: tl.constexpr):
+    result = gate_tile(acc) if GATED else acc * tl.load(shares + pair)[None, :]
+    n = tl.program_id(1) * result.shape[0] + tl.arange(0, result.shape[0])[:, None]
+    tl.store(out + pair.to(tl.int64)[None, :] * OUT_WIDTH + n, result, real[None, :] & (n < width))
+
+
+@triton.jit(do_not_specialize=["scale_stride", "shared_stride", "rows"])
+def _quant_grouped(
+    x, x_scales, scale_stride, values, scales, row_scales,
+    shared_x, shared_x_scales, shared_stride, shared_values, shared_scales, shared_row_scales,
+    out, lists, lengths, shares, rows,
+    EXPERTS: tl.constexpr, L: tl.constexpr, SHARED: tl.constexpr, X_WIDTH: tl.constexpr, OUT_WIDTH: tl.constexpr,
+    GATED: tl.constexpr, ALIKE: tl.constexpr, TILE_SUMS: tl.constexpr, BE: tl.constexpr, BM: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, BS: tl.constexpr, STAGES: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The grouped GEMM where the routed experts, of layout `L`, or the shared one are quantised."""
+    PARTS: tl.constexpr = 2 if GATED else 1
+    WIDTH: tl.constexpr = L.outputs // EXPERTS // PARTS
+    pdl_wait(PDL)
+    expert, place = _find_tile(lengths, EXPERTS if shared_values is None else EXPERTS + 1, BE, BM)
+    tile, width = tl.program_id(1), tl.where(expert < EXPERTS, WIDTH, SHARED.outputs // PARTS)
+    if (expert == BE) | (tile * (BN // PARTS) >= width):
+        return
+    real = place < tl.load(lengths + expert)
+    pair = tl.load(lists + expert * rows + place, real, other=0)
+    m = pair % rows if GATED else pair
+    first, outputs = expert * (PARTS * WIDTH), L.outputs
+    if ALIKE:  # one loop serves both, and takes half the shared memory of two
+        is_routed = expert < EXPERTS
+        first, outputs = tl.where(is_routed, first, 0), tl.where(is_routed, outputs, SHARED.outputs)
+        values = tl.where(is_routed, values, shared_values)
+        if scales is not None:
+            scales = tl.where(is_routed, scales, shared_scales)
+        if row_scales is not None:
+            row_scales = tl.where(is_routed, row_scales, shared_row_scales)
+    elif shared_values is not None:  # noqa: SIM102 (this condition is settled when compiling)
+        if expert == EXPERTS:
+            sums = multiply(
+                shared_x, shared_x_scales, shared_stride, m, shared_values, shared_scales, shared_row_scales,
+                SHARED.outputs, tile_rows(tile, SHARED.outputs // PARTS, BN, GATED), 0, SHARED.inputs,
+                X_WIDTH, SHARED, BS, STAGES, TILE_SUMS,
+            )  # fmt: skip
+            _store_pairs(out, sums, shares, pair, real, width, OUT_WIDTH, GATED)
+            return
+    acc = multiply(
+        x, x_scales, scale_stride, m, values, scales, row_scales, outputs, first + tile_rows(tile, WIDTH, BN, GATED),
+        0, L.inputs, X_WIDTH, L, BK, STAGES, TILE_SUMS,
+    )  # fmt: skip
+    _store_pairs(out, acc, shares, pair, real, width, OUT_WIDTH, GATED)
+
+
 def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
     splits, rows, columns = scores.shape
     choices = top + columns - experts
@@ -122,6 +182,39 @@ def _tiling(x: Tensor, pairs_each: float, gated: bool) -> dict[str, int]:
     return {"BM": 128, "BN": 128, "BK": 64, "num_stages": 3, "num_warps": 8}
 
 
+def _most_tiles(lists: Tensor, pairs: int, tile_pairs: int) -> int:
+    groups, rows = lists.shape
+    return min(groups, pairs) + (pairs // tile_pairs if rows > tile_pairs else 0)
+
+
+def _layout_of(matrix: Matrix | None) -> Layout:
+    if isinstance(matrix, QuantWeight):
+        return matrix.layout
+    return Layout("plain", 0, 0) if matrix is None else Layout("plain", matrix.shape[:-1].numel(), matrix.shape[-1])
+
+
+def _launch_quantised(
+    x: Tensor, weight: Matrix, shared: Matrix | None, out: Tensor, listed: tuple[Tensor, ...], gated: bool
+) -> None:
+    """`listed` holds the experts' lists of pairs, their lengths, and the pairs' shares."""
+    (choices, rows, width), groups, x = out.shape, len(listed[0]), x.flatten(0, -2)
+    own, other = _layout_of(weight), _layout_of(shared)
+    tiles = tuning.look_up(tuning.EXPERTS, own, choices * rows / groups, gated)
+    tiles = tuning.fitted(tiles, [own] if shared is None else [own, other], rows, x.dtype, x.device)
+    inputs = inputs_for(x, own, tiles)
+    is_rounded_alike = (own.fp8_inputs, own.group) == (other.fp8_inputs, other.group)
+    shared_inputs = inputs if is_rounded_alike else inputs_for(x, other, tiles)
+    tensors = [operands(one) if isinstance(one, QuantWeight) else (one, None, None) for one in (weight, shared)]
+    _quant_grouped[_most_tiles(listed[0], choices * rows, tiles.m), cdiv(2 * width if gated else width, tiles.n)](
+        *inputs, *tensors[0], *shared_inputs, *tensors[1], out, *listed, rows,
+        EXPERTS=weight.shape[0], L=own, SHARED=other, X_WIDTH=x.shape[1], OUT_WIDTH=width, GATED=gated,
+        ALIKE=own == other._replace(outputs=other.outputs * weight.shape[0]),
+        TILE_SUMS=tiles.fused, BE=next_power_of_2(groups),
+        BM=tiles.m, BN=tiles.n, BK=tuning.depth(own, tiles), BS=tuning.depth(other, tiles), STAGES=tiles.stages,
+        num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device),
+    )  # fmt: skip
+
+
 def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
     (choices, rows), (experts, hidden, width) = routing.experts.shape, weights.down.shape
     shared_width = 0 if weights.shared_down is None else weights.shared_down.shape[1]
@@ -129,13 +222,17 @@ def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
     lists, lengths = routing.experts.new_empty(groups, rows), routing.experts.new_empty(groups)
     _list_pairs[(groups,)](routing.experts, lists, lengths, rows, pairs, BLOCK=256 if pairs <= 256 else 2048, **launch)
     inner, out = x.new_empty(choices, rows, max(width, shared_width)), x.new_empty(choices, rows, hidden)
+    if shared_width not in (0, width) and any(_layout_of(down).fp8_inputs for down in weights[1::2]):
+        inner.zero_()  # rounding to FP8 reads whole rows, past the end of the narrower expert
     for gated, source, weight, shared, result, sizes in (
         (True, x.contiguous(), weights.gate_up, weights.shared_gate_up, inner, (width, hidden, shared_width, hidden)),
         (False, inner, weights.down, weights.shared_down, out, (hidden, width, hidden, shared_width)),
     ):
+        if isinstance(weight, QuantWeight) or isinstance(shared, QuantWeight):
+            _launch_quantised(source, weight, shared, result, (lists, lengths, routing.shares), gated)
+            continue
         tiling = _tiling(x, pairs / groups, gated)
-        tiles = min(groups, pairs) + (pairs // tiling["BM"] if rows > tiling["BM"] else 0)
-        _grouped[tiles, cdiv(result.shape[2], tiling["BN"])](
+        _grouped[_most_tiles(lists, pairs, tiling["BM"]), cdiv(result.shape[2], tiling["BN"])](
             source, weight, shared, result, lists, lengths, routing.shares, rows, experts, *sizes,
             GATED=gated, BE=next_power_of_2(groups), **tiling, **launch,
         )  # fmt: skip

@@ -1,5 +1,3 @@
-"""The GEMM kernels take FP8 operands with their scales, so this module only quantises rows and chooses among them."""
-
 import torch
 import triton
 import triton.language as tl
@@ -7,72 +5,46 @@ from torch import Tensor
 
 from dflash.ops import fp8
 from dflash.ops.fp8 import FP8, Fp8Rows
-from dflash.ops.kernels.head import fused_argmax, fuses
-from dflash.ops.kernels.launch import next_power_of_2, pdl_options, pdl_wait
-from dflash.ops.kernels.linear import SKINNY_ROWS, gate, launch_gemm, split_k_factor
-from dflash.ops.kernels.sample import sample
+from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
 
-FP8_MAX, SMALLEST_SCALE = tl.constexpr(fp8.FP8_MAX), tl.constexpr(fp8.SMALLEST_SCALE)
+PER_FP8_MAX, SMALLEST_SCALE = tl.constexpr(1 / fp8.FP8_MAX), tl.constexpr(fp8.SMALLEST_SCALE)
 
 
 @triton.jit
-def _quantize(x, values, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def quantize_groups(x):
+    """Returns each row of `x` in FP8, and its scale. NaN or infinity in a row becomes NaN, which the GEMM spreads."""
+    x = x.to(tl.float32)
+    scales = tl.maximum(tl.max(tl.abs(x), 1) * PER_FP8_MAX, SMALLEST_SCALE)
+    return (x * tl.div_rn(1.0, scales)[:, None]).to(tl.float8e4nv), scales
+
+
+@triton.jit(do_not_specialize=["scale_stride"])
+def _quantize(
+    x, values, scales, scale_stride,
+    WIDTH: tl.constexpr, GROUP: tl.constexpr, BG: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    row, group = tl.program_id(0).to(tl.int64), tl.program_id(1) * BG + tl.arange(0, BG)
+    column = group[:, None] * GROUP + tl.arange(0, BLOCK)[None, :]
     pdl_wait(PDL)
-    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    own = tl.load(x + row * WIDTH + column, column < WIDTH, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(own)) / FP8_MAX, SMALLEST_SCALE)
-    tl.store(scales + row, scale + 0 * tl.sum(own))  # NaN or infinity in the row makes its scale NaN
-    tl.store(values + row * WIDTH + column, (own / scale).to(values.dtype.element_ty), column < WIDTH)
+    own = tl.load(x + row * WIDTH + column, column < WIDTH, other=0.0)
+    rounded, scale = quantize_groups(own)
+    tl.store(values + row * WIDTH + column, rounded, column < WIDTH)
+    tl.store(scales + group * scale_stride + row, scale, group * GROUP < WIDTH)
 
 
-def quantize_rows(x: Tensor) -> Fp8Rows:
-    rows, width = x.shape
-    out, block = (
-        Fp8Rows(x.new_empty(rows, width, dtype=FP8), x.new_empty(rows, dtype=torch.float32)),
-        next_power_of_2(width),
-    )
-    _quantize[(rows,)](
-        x.contiguous(), *out, WIDTH=width, BLOCK=block, num_warps=min(16, max(1, block // 512)), **pdl_options(x.device)
-    )
+def quantize_padded(x: Tensor, group: int) -> Fp8Rows:
+    """Lays the result out as cuBLAS needs it: with spare rows up to a multiple of 4, and the scales group by group."""
+    (rows, width), padded = x.shape, cdiv(len(x), 4) * 4
+    groups, block = cdiv(width, group or width), group or next_power_of_2(width)
+    out = Fp8Rows(x.new_empty(padded, width, dtype=FP8), x.new_empty(groups, padded, dtype=torch.float32).T)
+    together = min(next_power_of_2(groups), max(1, (1024 if rows <= 64 else 2048) // block))
+    _quantize[rows, cdiv(groups, together)](
+        x.contiguous(), *out, padded, WIDTH=width, GROUP=group or width, BG=together, BLOCK=block,
+        num_warps=min(16, max(1, together * block // 512)), **pdl_options(x.device),
+    )  # fmt: skip
     return out
 
 
-def _own_gemm(x: Tensor, weight: Fp8Rows, bias: Tensor | None, out: Tensor, gated: bool = False) -> Tensor:
-    values, scales = quantize_rows(x)
-    return launch_gemm(values, weight.values, bias, out, gated, (scales, weight.scales))
-
-
-def _uses_vendor_gemm(x: Tensor, weight: Fp8Rows, batch_invariant: bool) -> bool:
-    aligned = all(size % 16 == 0 for size in weight.values.shape)
-    return x.is_cuda and x.dtype == torch.bfloat16 and aligned and len(x) > 2 * SKINNY_ROWS and not batch_invariant
-
-
-def _vendor_gemm(x: Tensor, weight: Fp8Rows, bias: Tensor | None) -> Tensor:
-    values, scales = quantize_rows(x)
-    return torch._scaled_mm(
-        values, weight.values.T, scales[:, None], weight.scales[None], bias, out_dtype=x.dtype, use_fast_accum=True
-    )
-
-
-def fp8_project(x: Tensor, weight: Fp8Rows, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    if _uses_vendor_gemm(x, weight, batch_invariant):
-        return _vendor_gemm(x, weight, bias)[None]
-    out = x.new_empty(split_k_factor(weight.values), len(x), len(weight.values), dtype=torch.float32)
-    return _own_gemm(x, weight, bias, out)
-
-
-def fp8_gated_project(x: Tensor, weight: Fp8Rows, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    if _uses_vendor_gemm(x, weight, batch_invariant):
-        return gate(_vendor_gemm(x, weight, bias))
-    return _own_gemm(x, weight, bias, x.new_empty(1, len(x), len(weight.values) // 2), gated=True)[0]
-
-
-def fp8_logits(x: Tensor, weight: Fp8Rows, batch_invariant: bool = False) -> Tensor:
-    return _own_gemm(x, weight, None, x.new_empty(1, len(x), len(weight.values), dtype=torch.float32))[0]
-
-
-def fp8_head_argmax(x: Tensor, weight: Fp8Rows, batch_invariant: bool = False) -> Tensor:
-    if batch_invariant or not fuses(weight.values):
-        return sample(fp8_logits(x, weight), None)
-    values, scales = quantize_rows(x)
-    return fused_argmax(values, weight.values, (scales, weight.scales))
+def quantize_rows(x: Tensor, group: int = 0) -> Fp8Rows:
+    values, scales = quantize_padded(x, group)
+    return Fp8Rows(values[: len(x)], scales[: len(x)])
