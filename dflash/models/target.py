@@ -28,7 +28,7 @@ class Target(nn.Module):
 
     @property
     def head_weight(self) -> Tensor:
-        return self.head.weight
+        return self.head.dense(self.dtype)
 
     @property
     def dtype(self) -> torch.dtype:
