@@ -5,6 +5,7 @@ This is the host's side, with no tensors. In the pool of recurrent states, a "pa
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from itertools import takewhile
 
 SCRATCH_PAGE = 0  # what every unset table entry points to; never a request's
 MARKS = 8  # the snapshots of its recurrent state that a request can have on order
@@ -69,12 +70,17 @@ class PageAllocator:
     def __contains__(self, key: bytes) -> bool:
         return key in self._pages
 
-    def share(self, key: bytes) -> int:
-        """Holds the page with this key, to read it."""
-        page = self._pages[key]
-        self._idle.pop(page, None)
-        self._holders[page] = self._holders.get(page, 0) + 1
-        return page
+    def count_cached(self, keys: list[bytes]) -> int:
+        """Counts the keys before the first that no page has."""
+        return len(list(takewhile(self._pages.__contains__, keys)))
+
+    def share(self, keys: list[bytes]) -> list[int]:
+        """Holds the pages with these keys, to read them."""
+        pages = [self._pages[key] for key in keys]
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return pages
 
     def is_writable(self, page: int) -> bool:
         return self._holders.get(page) == 1 and page not in self._keys

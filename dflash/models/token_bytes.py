@@ -7,6 +7,7 @@ fallback, one incomplete character also spoils the whole run of bytes before it.
 import re
 from collections.abc import Iterable
 from functools import cache
+from itertools import repeat
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -34,6 +35,10 @@ class TokenBytes:
     def in_text(self, token: int, first: bool = False) -> bytes:
         """Returns what a token adds to a text, or with `first` to an empty one. A special token adds nothing."""
         return self._cached(token, first)
+
+    def joined(self, tokens: Iterable[int]) -> bytes:
+        """Returns what these tokens add to a text that is not empty."""
+        return b"".join(map(self._cached, tokens, repeat(False)))
 
     def any_has_text(self, tokens: Iterable[int]) -> bool:
         return self._backend is not None and any(map(self.in_text, tokens))

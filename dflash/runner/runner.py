@@ -165,7 +165,7 @@ class ModelRunner:
         """One caller's modes must not reach the rows of another."""
         kind = self.device.type
         with (
-            torch.inference_mode(False),
+            torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
             torch.no_grad(),
             torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext(),
             torch.cuda.stream(self._stream) if self._stream else nullcontext(),
@@ -184,9 +184,9 @@ class ModelRunner:
     def _update_tables(self, output: SchedulerOutput) -> None:
         if output.admitted:
             self._admit(output.admitted)
-        for name, new_pages in output.new_pages.items():
-            if new_pages:
-                self.caches[name].assign(*upload(new_pages, self.device).T)
+        for name, new in output.new_pages.items():
+            if new.pages:
+                self.caches[name].assign(*upload([new.slots, new.numbers, new.pages], self.device))
         if output.marks and self.step.recurrent:
             self.step.recurrent.mark(*upload([(*at, *mark) for at, mark in output.marks.items()], self.device).T)
 
@@ -214,10 +214,10 @@ class ModelRunner:
     def _decode(self, requests: list[Request]) -> PendingStep:
         bucket = bucket_for(len(requests), self.max_batch)
         slots = [request.slot for request in requests] + [self._dummy_slot] * (bucket - len(requests))
-        needs = SamplingNeeds.union(request.needs for request in requests)
-        load = Load.of(bucket, sum(request.length for request in requests), needs)
+        needs = SamplingNeeds.union([request.needs for request in requests])
+        load = Load.of(bucket, sum([request.length for request in requests]), needs)
         shape = self.policy.choose(load) if len(self.shapes) > 1 else self.shapes[0]
-        result, timer = self._run_decode(slots, shape, needs, max(request.capacity for request in requests))
+        result, timer = self._run_decode(slots, shape, needs, max([request.capacity for request in requests]))
         return PendingStep(list(requests), Download(result), shape, timer, load)
 
     def _run_decode(

@@ -26,7 +26,7 @@ class Detokenizer:
     def __init__(self, spelling: "TokenBytes", prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
         self._spelling = spelling
         # A special token has no text. One that a stop string names gets a stand-in character while stops are sought.
-        named = [token for token, text in spelling.special.items() if any(text in stop for stop in stops)]
+        named = {token: None for stop in stops for token, text in spelling.special.items() if text in stop}
         self._stand_ins = dict(zip(named, map(chr, _STAND_INS), strict=False))
         self._without_stand_ins = dict.fromkeys(map(ord, self._stand_ins.values()))
         self._stops = {*stops, *map(self._with_stand_ins, stops)}
@@ -43,6 +43,9 @@ class Detokenizer:
         """Returns the state after `tokens`, and the text that is now certain. With `final`, nothing is held back."""
         if state.stopped:
             return state, ""
+        if not self._stops and not state.is_first:
+            whole, rest = _decode(state.undecoded + self._spelling.joined(tokens), final)
+            return state if rest == state.undecoded else TextState(rest), whole
         text, undecoded, is_first = [state.held], [state.undecoded], state.is_first
         for token in tokens:
             if token in self._stand_ins:

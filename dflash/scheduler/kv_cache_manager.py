@@ -12,7 +12,7 @@ from hashlib import blake2b
 from dflash.cache.groups import CacheGroup, CacheOwner
 from dflash.cache.pages import PageAllocator
 from dflash.cache.plan import CachePlan
-from dflash.scheduler.output import Admission, NewPage, SchedulerOutput
+from dflash.scheduler.output import Admission, SchedulerOutput
 from dflash.scheduler.request import Request
 from dflash.scheduler.snapshots import Snapshots
 
@@ -32,9 +32,7 @@ class HeldPages:
 
     def cached_until(self, keys: list[bytes]) -> int:
         """Returns the number of the first page from `first` on that the prefix cache lacks."""
-        return next(
-            (number for number in range(self.first, len(keys)) if keys[number] not in self.allocator), len(keys)
-        )
+        return min(self.first, len(keys)) + self.allocator.count_cached(keys[self.first :])
 
 
 class KVCacheManager:
@@ -59,15 +57,15 @@ class KVCacheManager:
         cached = [own.cached_until(keys) for own in held]
         hit = self.snapshots.longest(keys[: min(cached)]) if self.snapshots else min(cached)
         for own in held:
-            own.pages = [own.allocator.share(key) for key in keys[own.first : hit]]
+            own.pages = own.allocator.share(keys[own.first : hit])
         if not self._has_room(held, reach):
             _give_back(held)
             return None
         for own in held:
             self._widen_window(own, request, hit, reach)
-            output.new_pages[own.group.name] += [NewPage(slot, *entry) for entry in enumerate(own.pages, own.first)]
+            output.new_pages[own.group.name].add(slot, own.first, own.pages)
         self.held[request] = held
-        request.slot, request.published_pages = slot, hit
+        request.slot, request.published_pages, request.settle_at = slot, hit, 0
         request.unfilled = request.length - hit * self.plan.page_size
         self.grow(request, reach, output)
         admission = Admission(request, slot, hit * self.plan.page_size)
@@ -90,9 +88,10 @@ class KVCacheManager:
         if not self._has_room(held, reach):
             return False
         for own in held:
-            for page in own.allocator.take(end - own.end):
-                output.new_pages[own.group.name].append(NewPage(request.slot, own.end, page))
-                own.pages.append(page)
+            number = own.end
+            pages = own.allocator.take(end - number)
+            output.new_pages[own.group.name].add(request.slot, number, pages)
+            own.pages += pages
         request.capacity = end * self.plan.page_size
         return True
 
@@ -103,6 +102,7 @@ class KVCacheManager:
         """
         held, cached = self.held[request], request.length - request.unfilled
         full = cached // self.plan.page_size
+        request.settle_at = (full + 1) * self.plan.page_size
         if full > request.published_pages and (keys := self._keys(request, full)):
             for own in held:
                 for number in range(max(own.first, request.published_pages), full):
@@ -111,9 +111,12 @@ class KVCacheManager:
             if self.snapshots:
                 self.snapshots.collect(request, cached)
         for own in held:
-            if own.group.window and (gone := self._first_page(own.group, cached) - own.first) > 0:
+            if not own.group.window:
+                continue
+            if (gone := self._first_page(own.group, cached) - own.first) > 0:
                 own.allocator.give_back(own.pages[:gone], evict_first=True)
                 own.first, own.pages = own.first + gone, own.pages[gone:]
+            request.settle_at = min(request.settle_at, (own.first + 1) * self.plan.page_size + own.group.window - 1)
 
     def release(self, request: Request) -> None:
         self.settle(request)
@@ -157,9 +160,11 @@ class KVCacheManager:
         if not (self.plan.prefix_caching and request.uses_prefix_cache):
             return []
         keys, size = request.page_keys, self.plan.page_size
-        for number in range(len(keys), pages):
-            tokens = array("q", request.span(number * size, (number + 1) * size)).tobytes()
-            keys.append(blake2b((keys[-1] if keys else b"") + tokens, digest_size=16).digest())
+        tokens = array("q", request.span(len(keys) * size, pages * size))
+        data, page_bytes, key = tokens.tobytes(), size * tokens.itemsize, keys[-1] if keys else b""
+        for start in range(0, len(data), page_bytes):
+            key = blake2b(key + data[start : start + page_bytes], digest_size=16).digest()
+            keys.append(key)
         return keys if len(keys) == pages else keys[:pages]
 
 

@@ -16,10 +16,18 @@ class Admission(NamedTuple):
     snapshot: int = SCRATCH_PAGE  # ... and what that starts as a copy of
 
 
-class NewPage(NamedTuple):
-    slot: int
-    number: int  # its place in the slot's page table
-    page: int
+class NewPages:
+    """New entries of one cache group's page table. They are kept as columns, which upload much faster than rows."""
+
+    def __init__(self) -> None:
+        self.slots: list[int] = []
+        self.numbers: list[int] = []  # each page's place in its slot's page table
+        self.pages: list[int] = []
+
+    def add(self, slot: int, first_number: int, pages: list[int]) -> None:
+        self.slots += [slot] * len(pages)
+        self.numbers += range(first_number, first_number + len(pages))
+        self.pages += pages
 
 
 class Mark(NamedTuple):
@@ -41,7 +49,7 @@ class SchedulerOutput:
     """The runner carries these out in the order of the fields."""
 
     admitted: list[Admission] = field(default_factory=list)
-    new_pages: dict[str, list[NewPage]] = field(default_factory=lambda: defaultdict(list))  # by cache group
+    new_pages: dict[str, NewPages] = field(default_factory=lambda: defaultdict(NewPages))  # by cache group
     marks: dict[tuple[int, int], Mark] = field(default_factory=dict)  # by slot and entry
     decodes: list[Request] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)

@@ -67,12 +67,16 @@ class Request:
     capacity: int = 0  # the tokens that its pages reach
     page_keys: list[bytes] = field(default_factory=list)  # of its full pages
     published_pages: int = 0  # those that the prefix cache has been offered
+    settle_at: int = 0  # the cached length at which a page next fills up or leaves a window
     unfilled: int = 0  # the last tokens of its text, which prefill has yet to take
     in_flight: int = 0  # passes that were launched and whose tokens the host has not seen
 
     def __post_init__(self) -> None:
         self.needs = SamplingNeeds.of(self.params)
         self.progress = Progress(self.detokenizer.start)
+        self.max_length = len(self.prompt) + self.max_tokens - 1  # at which the request has all its tokens
+        # The tokens that the caches hold after prefill, as far as the host knows: all but the anchor.
+        self.length = len(self.prompt)
 
     @property
     def is_finished(self) -> bool:
@@ -82,16 +86,6 @@ class Request:
     def is_paused(self) -> bool:
         return self.step_allowance is not None and len(self.emitted) + self.in_flight >= self.step_allowance
 
-    @property
-    def length(self) -> int:
-        """The tokens that the caches hold after prefill, as far as the host knows: all but the anchor."""
-        return len(self.prompt) + len(self.tokens) - 1 if self.tokens else len(self.prompt)
-
-    @property
-    def max_length(self) -> int:
-        """The length at which the request has all its tokens."""
-        return len(self.prompt) + self.max_tokens - 1
-
     def span(self, start: int, end: int) -> list[int]:
         """Returns the tokens at these positions of prompt and answer."""
         prompt = len(self.prompt)
@@ -99,34 +93,42 @@ class Request:
 
     def extend(self, new: NewTokens) -> None:
         """Takes in the tokens of one pass, up to a stop or `max_tokens`."""
-        before = self.progress
-        text = before.text
-        reason: FinishReason | None = None
-        for token in new.tokens:
+        tokens, drafted, nonfinite_draft, logprobs = new
+        text, count, steps, nonfinite_drafts, reason, failure = self.progress
+        may_end = self.params.stop or count + len(tokens) >= self.max_tokens or not self.stop_ids.isdisjoint(tokens)
+        if may_end or not tokens or min(tokens) < 0:
+            tokens, text, reason = self._until_the_end(tokens)
+            failure = NOT_FINITE if reason == "error" else None
+        if gained := len(tokens):
+            self.tokens += tokens
+            if logprobs:
+                self.logprobs += logprobs[:gained]
+            if count:
+                self.emitted.append(gained)
+                self.drafted.append(drafted)
+                self.length += gained
+                steps += 1
+            else:  # the first token comes from prefill, which is no verify step, and becomes the anchor
+                self.length += gained - 1
+        self.progress = Progress(text, count + gained, steps, nonfinite_drafts + nonfinite_draft, reason, failure)
+
+    def _until_the_end(self, tokens: list[int]) -> tuple[list[int], TextState, FinishReason | None]:
+        """Returns the tokens that the answer keeps, the search for stop strings after them, and why it ends."""
+        text, room = self.progress.text, self.max_tokens - self.progress.tokens
+        for kept, token in enumerate(tokens, 1):
             if token < 0:
-                reason = "error"
-                break
-            self.tokens.append(token)
+                return tokens[: kept - 1], text, "error"
             if self.params.stop:
                 text, _ = self.detokenizer.push(text, [token])
             if token in self.stop_ids or text.stopped:
-                reason = "stop"
-                break
-            if len(self.tokens) == self.max_tokens:
-                reason = "length"
-                break
-        gained = len(self.tokens) - before.tokens
-        if new.logprobs:
-            self.logprobs += new.logprobs[:gained]
-        if before.tokens and gained:  # the first token comes from prefill, which is no verify step
-            self.emitted.append(gained)
-            self.drafted.append(new.drafted)
-        nonfinite_drafts = before.nonfinite_drafts + new.nonfinite_draft
-        failure = NOT_FINITE if reason == "error" else None
-        self.progress = Progress(text, len(self.tokens), len(self.emitted), nonfinite_drafts, reason, failure)
+                return tokens[:kept], text, "stop"
+            if kept == room:
+                return tokens[:kept], text, "length"
+        return tokens, text, None
 
     def roll_back(self) -> None:
         """Drops what an interrupted `extend` left in the lists, and forgets the request's place on the device."""
         tokens, steps = self.progress.tokens, self.progress.steps
         del self.tokens[tokens:], self.logprobs[tokens:], self.emitted[steps:], self.drafted[steps:]
+        self.length = len(self.prompt) + max(0, tokens - 1)
         self.slot, self.capacity, self.unfilled, self.in_flight = None, 0, 0, 0

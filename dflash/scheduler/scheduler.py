@@ -71,10 +71,10 @@ class Scheduler:
     def update(self, request: Request, new: NewTokens) -> None:
         """Takes in what a pass gave a request, which may since have ended or lost its slot."""
         request.in_flight -= 1
-        if not request.is_finished:
+        if request.progress.finish_reason is None:
             _announce(request)
             request.extend(new)
-            if request.is_finished:
+            if request.progress.finish_reason is not None:
                 self._remove(request)
 
     def preempt(self) -> None:
@@ -84,13 +84,18 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         output, preemptions = SchedulerOutput(), self.preemptions
         for request in self.running:
-            self.kv_cache.settle(request)
+            if request.length - request.unfilled >= request.settle_at:
+                self.kv_cache.settle(request)
         self._schedule_decodes(output)
-        self._schedule_prefills(output, may_admit=self.preemptions == preemptions and self._worth_admitting())
-        if self.waiting:
+        if self.waiting or len(output.decodes) < len(self.running):
+            self._schedule_prefills(output, may_admit=self.preemptions == preemptions and self._worth_admitting())
+        if self.waiting and len(output.decodes) < len(self.running):
             self._park_paused()
-        for request in (*output.decodes, *(chunk.request for chunk in output.chunks if chunk.gives_token)):
+        for request in output.decodes:
             request.in_flight += 1
+        for chunk in output.chunks:
+            if chunk.gives_token:
+                chunk.request.in_flight += 1
         return output
 
     def check_invariants(self) -> None:
@@ -106,16 +111,21 @@ class Scheduler:
             assert not request.is_finished, "a finished request is still scheduled"
             assert len(request.tokens) == request.progress.tokens < request.max_tokens, "a step was half taken in"
             assert len(request.tokens) == min(1, len(request.tokens)) + sum(request.emitted), "emitted is wrong"
+            assert request.length == len(request.prompt) + sum(request.emitted), "a request's length is wrong"
         self.kv_cache.check_invariants()
 
     def _schedule_decodes(self, output: SchedulerOutput) -> None:
         rows, most, kv_cache = self.plan.step_rows, self.plan.step_tokens, self.kv_cache
         for request in list(self.running):
-            if request.slot is None or request.unfilled or request.is_paused:
+            if request.slot is None or request.unfilled:
+                continue
+            if request.step_allowance is not None and request.is_paused:  # only a stream pays for the call
                 continue
             if len(request.tokens) + request.in_flight >= request.max_tokens:
                 continue
-            ahead = min(request.length + request.in_flight * most, request.max_length)  # the device is no further
+            ahead = request.length + request.in_flight * most  # the device is no further
+            if ahead > request.max_length:
+                ahead = request.max_length
             while ahead + rows > request.capacity and not kv_cache.grow(request, ahead + rows, output):
                 if not self._park_paused():
                     self.preempt()

@@ -52,7 +52,7 @@ class Snapshots:
         assert request.slot is not None
         snapshot = SCRATCH_PAGE
         if hit:
-            snapshot = self._pool.share(request.page_keys[hit - 1])
+            (snapshot,) = self._pool.share([request.page_keys[hit - 1]])
             self._pool.give_back([snapshot])  # it is now the last to be evicted
         if not self._pool.free:
             held = next(held for held in reversed(self._held.values()) if held.marks)

@@ -50,8 +50,8 @@ class FakeRunner:
             tables = {name: {} for name in self.pools}
             own = {"length": one.cached, "room": one.request.max_length - one.cached, "state": one.state}
             self.slots[one.slot] = own | {"tables": tables, "marks": {}}
-        for name, new_pages in output.new_pages.items():
-            for slot, number, page in new_pages:
+        for name, new in output.new_pages.items():
+            for slot, number, page in zip(new.slots, new.numbers, new.pages, strict=True):
                 self.slots[slot]["tables"][name][number] = page
         for (slot, entry), mark in output.marks.items():
             self.slots[slot]["marks"][entry] = mark
