@@ -1,6 +1,7 @@
 """The slot mapping: from a request's positions to addresses in a pool of the KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,6 +59,7 @@ class Rows:
     max_rows: int  # no request has more rows than this
     uniform: bool  # every request has exactly `max_rows` rows
     batch_invariant: bool = False  # a row's result must not depend on the other requests
+    shared: dict[Any, Any] = field(default_factory=dict, init=False)  # what a pass's first layer leaves for the others
 
     def spans(self) -> list[tuple[int, int, int]]:
         """The slot, start and end of each request that has rows. It reads them back to the host."""

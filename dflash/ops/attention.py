@@ -43,7 +43,7 @@ def _addresses(rows: Rows, slots: Tensor | int, keys: Tensor) -> Tensor:
 
 def _blocks_in_groups(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
     """Takes a few requests at a time, which bounds the memory on a GPU that runs no kernels."""
-    size = max(1, _GATHERED_VALUES // max(1, max_keys * cache[:, 0].numel()))
+    size = max(1, _GATHERED_VALUES // max(1, max_keys * 2 * cache.shape[2] * cache.shape[3]))
     if size >= len(rows.slots):
         return _blocks(q, cache, rows, mask, max_keys)
     parts = []
@@ -56,32 +56,40 @@ def _blocks_in_groups(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys
 
 
 def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
-    """The same number of rows for each request: fixed shapes, and nothing is read back to the host."""
-    batch, count, (kv_heads, dim) = len(rows.slots), rows.max_rows, cache.shape[2:]
-    cached = rows.lengths[rows.slots][:, None]
-    keys = torch.arange(max_keys, device=q.device)
+    """The same number of rows for each request: fixed shapes, and nothing is read back from a GPU."""
+    batch, count, (kv_heads, dim) = rows.slots.shape[0], rows.max_rows, cache.shape[2:]
+    if (mask, max_keys) not in rows.shared:
+        rows.shared[mask, max_keys] = _keys_of_blocks(rows, mask, max_keys)
+    addresses, seen = rows.shared[mask, max_keys]
+    k, v = cache.index_select(1, addresses).view(2, batch, -1, kv_heads, dim).transpose(2, 3).float()
+    queries = q.view(batch, count, kv_heads, -1).transpose(1, 2).reshape(batch, kv_heads, -1, dim).float()
+    scores = (queries * dim**-0.5 @ k.mT).view(batch, kv_heads, count, -1, k.shape[2])
+    weights = scores.where(seen, -torch.inf).softmax(-1)
+    out = (weights.flatten(2, 3) @ v).view(batch, kv_heads, count, -1)
+    return out.transpose(1, 2).reshape(batch * count, -1).to(q.dtype)
+
+
+def _keys_of_blocks(rows: Rows, mask: Mask, max_keys: int) -> tuple[Tensor, Tensor]:
+    """Returns the keys' addresses `[requests * keys]`, and which each row sees, `[requests, 1, rows, 1, keys]`."""
+    count, cached = rows.max_rows, rows.lengths[rows.slots][:, None]
+    if cached.is_cpu:
+        max_keys = min(max_keys, int(cached.max()) + count)
+    keys = torch.arange(max_keys, device=cached.device)
     if mask.window is not None:
-        max_keys = min(max_keys, mask.window - 1 + count)
-        keys = keys[:max_keys] + (cached - mask.window + 1).clamp(min=0)
+        keys = keys[: mask.window - 1 + count] + (cached - mask.window + 1).clamp(min=0)
     # Columns past the end repeat the anchor's key, so that stale storage is never read.
     addresses = _addresses(rows, rows.slots[:, None], keys.where(keys < cached + count, cached))
-    k, v = cache.index_select(1, addresses.flatten()).view(2, batch, max_keys, kv_heads, dim).transpose(2, 3).float()
 
-    column = (keys - cached)[:, None, :]  # [batch, 1, keys]; negative for cached tokens
-    row = torch.arange(count, device=q.device)[:, None]
+    column = (keys - cached)[:, None, :]  # [requests, 1, keys]; negative for cached tokens
+    row = torch.arange(count, device=cached.device)[:, None]
     if mask.ancestors is not None:
-        bits = mask.ancestors.view(batch, count, 1) >> column.clamp(0, 63)
+        bits = mask.ancestors.view(-1, count, 1) >> column.clamp(0, 63)
         seen = (column < 0) | ((column < count) & (bits & 1).bool())
     else:
         seen = column <= (row if mask.causal else count - 1)
     if mask.window is not None:
         seen = seen & ((column - row).abs() < mask.window)
-
-    queries = q.view(batch, count, kv_heads, -1, dim).permute(0, 2, 3, 1, 4).flatten(2, 3).float() * dim**-0.5
-    scores = (queries @ k.mT).unflatten(2, (-1, count))  # [batch, kv_heads, group, count, keys]
-    weights = scores.where(seen[:, None, None], -torch.inf).softmax(-1)
-    out = (weights.flatten(2, 3) @ v).unflatten(2, (-1, count))
-    return out.permute(0, 3, 1, 2, 4).reshape(batch * count, -1).to(q.dtype)
+    return addresses.flatten(), seen[:, None, :, None]
 
 
 def _chunk(q: Tensor, cache: Tensor, rows: Rows, slot: int, mask: Mask) -> Tensor:

@@ -33,6 +33,8 @@ def add_bigram_bonus(
 ) -> Tensor:
     """Turns `[requests, depth, k]` into what `grow_tree` takes. The anchor ends the text, and is the first parent."""
     width = min(WINDOW, text.table.shape[1] * text.page_size)
+    if slots.is_cpu:  # a CPU need not wait to look
+        width = min(width, int(text.lengths[slots].max()))
     positions = text.lengths[slots, None] + torch.arange(-width, 0, device=slots.device)
     at = positions.clamp(min=0)
     addresses = text.table[slots[:, None], at // text.page_size].long() * text.page_size + at % text.page_size

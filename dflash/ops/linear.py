@@ -14,7 +14,7 @@ from dflash.ops.packed import linear
 
 
 def sum_partials(partials: Tensor) -> Tensor:
-    return partials[0] if len(partials) == 1 else partials.sum(0)
+    return partials[0] if partials.shape[0] == 1 else partials.sum(0)
 
 
 @op

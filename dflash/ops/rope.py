@@ -1,5 +1,6 @@
 """From a layer's QKV projection to heads: q/k norm, rotary positions, and the write to the cache."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,17 +19,20 @@ class Rotation:
         self.positions = positions  # [rows]
         self.frequencies = frequencies  # [pairs], float32
         self.scale = scale
-        self.cos_sin: tuple[Tensor, Tensor] | None = None  # each [rows, 1, pairs]; the first layer computes them
+        self.cos_sin: tuple[Tensor, Tensor] | None = None  # each [rows, 1, pairs]; the first kernel computes them
+        self._factors: tuple[Tensor, Tensor] | None = None  # the torch form's: of a channel, and of its partner
 
     def apply(self, x: Tensor) -> Tensor:
         """Rotates `[rows, heads, head_dim]`; channel `i` pairs with `i + pairs`, and later channels stay."""
-        if self.cos_sin is None:
+        if self._factors is None:
             angles = self.positions[:, None, None].float() * self.frequencies
-            self.cos_sin = angles.cos() * self.scale, angles.sin() * self.scale
-        cos, sin = self.cos_sin
-        pairs = len(self.frequencies)
-        low, high, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
-        return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)
+            cos, sin = angles.cos() * self.scale, angles.sin() * self.scale
+            self._factors = torch.cat((cos, cos), dim=-1), torch.cat((-sin, sin), dim=-1)
+        own, partners = self._factors
+        turned = own.shape[-1]
+        if turned < x.shape[-1]:
+            return torch.cat((self.apply(x[..., :turned]), x[..., turned:]), dim=-1)
+        return x * own + x.roll(turned // 2, -1) * partners
 
 
 class Heads(NamedTuple):
@@ -55,7 +59,7 @@ class HeadSpec:
 def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -> Heads:
     """Turns partials `[splits, rows, queries + keys + values]` into three tensors `[rows, heads, head_dim]`."""
     heads = sum_partials(qkv).unflatten(-1, (-1, spec.head_dim))
-    q, k, v = heads.split([spec.q_heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads], dim=1)
+    q, k, v = heads.split_with_sizes([spec.q_heads * (1 + spec.gated), spec.kv_heads, spec.kv_heads], dim=1)
     if spec.gated:
         q = q[:, ::2]
     if spec.q_norm is not None and spec.k_norm is not None:
@@ -76,6 +80,9 @@ def rope_and_cache(
     its key as NaN: it reaches the rows that attend to it, and no others.
     """
     q, k, v = split_heads(qkv, spec, cache.dtype)
+    if cache.is_cpu and math.isfinite(v.sum()) and -1 not in addresses.tolist():  # a CPU need not wait to look
+        cache.index_copy_(1, addresses, torch.stack((k, v)))
+        return q
     finite = v.isfinite().all(-1, keepdim=True)
     fresh = torch.stack((k.where(finite, torch.nan), v.where(finite, 0)))
     places = addresses.clamp(min=0)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dflash.ops.dispatch import op
+from dflash.ops.topk import largest
 
 NOT_FINITE = -1  # the token of a row that holds NaN or +inf, or nothing but -inf
 _WORD = 0xFFFFFFFF
@@ -33,7 +34,7 @@ def sample(logits: Tensor, draw: Draw | None) -> Tensor:
 
     Ties go to the lowest id. Tokens that tie at a filter's edge all stay.
     """
-    top, tokens = logits.max(-1)
+    top, tokens = (column[:, 0] for column in largest(logits, 1))
     if draw is not None:
         temperature = draw.knobs[:, :1]
         scaled = (logits - top[:, None]) / temperature.where(temperature > 0, 1)

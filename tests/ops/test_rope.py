@@ -36,10 +36,11 @@ def test_the_kernel_equals_the_torch_form(dtype, q_heads, kv_heads, dim, normed,
 
 @both_forms
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_moves_into_its_key(form, bad):
+@pytest.mark.parametrize("addresses", [ADDRESSES, [7, 9, 3, 12, 4]])
+def test_a_value_that_is_not_finite_moves_into_its_key(form, bad, addresses):
     qkv, cache = noise(1, 5, 6 * 8), noise(2, 16, 2, 8)
     qkv[0, 2, -1] = bad
-    form(rope_and_cache)(qkv, head_spec(2, 2, 8, False, torch.float32), cache, ints(ADDRESSES))
+    form(rope_and_cache)(qkv, head_spec(2, 2, 8, False, torch.float32), cache, ints(addresses))
     assert cache[1].isfinite().all()
     assert cache[0].isnan().any(-1).nonzero().tolist() == [[3, 1]]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dflash.ops.topk import top_tokens
+from dflash.ops.topk import largest, top_tokens
 from tests.support.kernels import both_forms, kernel, noise, torch_form
 
 
@@ -23,3 +23,19 @@ def test_rows_that_are_not_finite_give_nan_and_different_tokens(form):
     assert top.logprobs[:3].isnan().all()
     assert (top.logprobs[3].tolist(), top.tokens[3, 0]) == ([0, -torch.inf, -torch.inf], 299)
     assert all(len(set(row) & set(range(300))) == 3 for row in top.tokens.tolist())
+
+
+@pytest.mark.parametrize("vocabulary", [20, 259, 1000, 4096])
+@pytest.mark.parametrize("count", [1, 8])
+def test_searching_by_tiles_finds_what_a_whole_search_does(vocabulary, count):
+    logits = torch.randn(5, vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[1, -8:] += 10  # all in one tile
+    logits[2, 13] = torch.nan
+    logits[3, 8:] = -torch.inf
+    torch.testing.assert_close(largest(logits, count), tuple(logits.topk(count)), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_tie_for_the_best_goes_to_the_lowest_id():
+    logits = torch.zeros(2, 4096)
+    logits[0, [4000, 300, 301]] = 1
+    assert largest(logits, 1)[1].tolist() == [[300], [0]]
