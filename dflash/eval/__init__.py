@@ -15,7 +15,8 @@ from dflash.eval.summary import Summary, summarize
 if TYPE_CHECKING:
     from dflash.eval.doctor import diagnose
     from dflash.eval.measure import evaluate
-    from dflash.eval.report import render_report
+    from dflash.eval.remote import Server, ServerError
+    from dflash.eval.report import render_comparison, render_report
 
 __all__ = [
     "Comparison",
@@ -24,6 +25,8 @@ __all__ = [
     "RequestResult",
     "Run",
     "RunFileError",
+    "Server",
+    "ServerError",
     "Summary",
     "Verdict",
     "check",
@@ -31,6 +34,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "load_run",
+    "render_comparison",
     "render_junit",
     "render_markdown",
     "render_report",
@@ -38,7 +42,14 @@ __all__ = [
     "summarize",
 ]
 
-_LAZY = {"diagnose": "dflash.eval.doctor", "evaluate": "dflash.eval.measure", "render_report": "dflash.eval.report"}
+_LAZY = {
+    "diagnose": "dflash.eval.doctor",
+    "evaluate": "dflash.eval.measure",
+    "render_comparison": "dflash.eval.report",
+    "render_report": "dflash.eval.report",
+    "Server": "dflash.eval.remote",
+    "ServerError": "dflash.eval.remote",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,6 +4,7 @@
 """
 
 import math
+import re
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ Pairs = Sequence[tuple[RequestResult, RequestResult]]
 
 _FALSE_ALARM_RATE = 0.001
 _NGRAM = 4
+_PIECE = re.compile(r" ?[A-Za-z]{1,8}| ?\S|\s")
 _ONE_TOKEN_LENGTH, _ONE_TOKEN_SHARE = 12, 0.95
 _LOOP_LENGTH, _LOOP_FRESH_SHARE = 32, 0.5
 _OPENING = 2  # prefill's token, and the first that a decode step gives
@@ -31,6 +33,22 @@ class Rounding:
 
 
 SAME_PRECISION, OTHER_PRECISION = Rounding(1 / 16, 1 / 4), Rounding(1 / 3, 2 / 3)
+
+
+def tokens_of(request: RequestResult) -> Tokens:
+    return request.token_ids if request.answer_tokens is None else _pieces(request)
+
+
+def tokens_of_both(base: RequestResult, new: RequestResult) -> tuple[Tokens, Tokens]:
+    """Returns two answers as token ids, or both as pieces of their text if a server gave no ids for either."""
+    if base.answer_tokens is None and new.answer_tokens is None:
+        return base.token_ids, new.token_ids
+    return _pieces(base), _pieces(new)
+
+
+def same_text(base: RequestResult, new: RequestResult) -> bool:
+    before, after = tokens_of_both(base, new)
+    return before == after
 
 
 def is_one_token(tokens: Tokens) -> bool:
@@ -54,7 +72,7 @@ def degenerated(pairs: Pairs) -> list[str]:
     """
     stuck, began, ended = [], [], 0
     for base, new in pairs:
-        before, after = base.token_ids, new.token_ids
+        before, after = tokens_of_both(base, new)
         if before == after:
             continue
         was_loop, is_loop = _is_loop(before), _is_loop(after)
@@ -71,7 +89,7 @@ def divergence(pairs: Pairs, rounding: Rounding) -> str | None:
     """Says how the texts part from the baseline's, if that is far sooner than rounding explains."""
     shared: dict[Hashable, tuple[int, bool]] = {}
     for base, new in pairs:
-        before, after = base.token_ids, new.token_ids
+        before, after = tokens_of_both(base, new)
         length = shared_length(before, after)
         # The copies of one prompt meet the same near-tie, so they count once.
         shared[base.prompt_hash or base.id, length] = length, before != after
@@ -83,6 +101,11 @@ def divergence(pairs: Pairs, rounding: Rounding) -> str | None:
     if _is_above(rounding.openings, at_once, len(shared)):
         return f"{at_once} part within their first {_OPENING} tokens"
     return None
+
+
+def _pieces(request: RequestResult) -> list[str]:
+    """Cuts a text about as a tokenizer would. Servers trim its ends, and leave special tokens out of it."""
+    return _PIECE.findall(request.text.strip()) or [""] * request.token_count
 
 
 def _is_loop(tokens: Tokens) -> bool:

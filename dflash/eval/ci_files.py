@@ -13,10 +13,13 @@ def render_junit(verdict: Verdict) -> str:
     counts = {"tests": str(len(verdict.outcomes)), "failures": str(failures), "errors": "0"}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", counts, name="dflash check")
+    suite.set("skipped", str(sum(not outcome.applied for outcome in verdict.outcomes)))
     for outcome in verdict.outcomes:
         case = ElementTree.SubElement(suite, "testcase", classname="dflash.check", name=outcome.name)
         message = printable(outcome.message)
-        if outcome.passed:
+        if not outcome.applied:
+            ElementTree.SubElement(case, "skipped", message=message)
+        elif outcome.passed:
             ElementTree.SubElement(case, "system-out").text = message
         else:
             ElementTree.SubElement(case, "failure", message=message).text = message
@@ -28,7 +31,7 @@ def render_markdown(verdict: Verdict) -> str:
     """Returns a Markdown table of the gate's rules, and a list of the requests that fell."""
     lines = [f"## dflash check {'passed' if verdict.passed else 'failed'}", ""]
     lines += ["| Rule | Result | Detail |", "|---|---|---|"]
-    lines += [f"| {o.name} | {'pass' if o.passed else '**FAIL**'} | {_escaped(o.message)} |" for o in verdict.outcomes]
+    lines += [f"| {o.name} | {o.label if o.passed else '**FAIL**'} | {_escaped(o.message)} |" for o in verdict.outcomes]
     if fallen := verdict.comparison.fallen if verdict.comparison else []:
         lines += ["", f"Requests that fell ({min(len(fallen), SHOWN)} of {len(fallen)}):", ""]
         lines += [f"- Request {_escaped(describe_fall(fall))}" for fall in fallen[:SHOWN]]

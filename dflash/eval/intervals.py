@@ -1,4 +1,7 @@
-"""Jackknife 95% confidence intervals. The unit is the request, since one request's steps are not independent."""
+"""Jackknife 95% confidence intervals. The unit is the request, since one request's steps are not independent.
+
+Where a server counted a wave of requests together, the unit is that wave.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,24 +30,37 @@ def pooled(requests: Sequence[RequestResult]) -> float | None:
 def pooled_interval(requests: Sequence[RequestResult]) -> Interval | None:
     """Returns the interval of the pooled acceptance length, or None if fewer than two requests took a step."""
     stepped = [request for request in requests if request.emitted]
-    if len(stepped) < 2:
+    units = _units(stepped, stepped)
+    if len(units) < 2:
         return None
-    whole, without_each = _leave_one_out(stepped)
+    whole, without_each = _leave_one_out(units)
     half_width = _half_width(without_each)
     return max(1.0, whole - half_width), whole + half_width
 
 
 def change_interval(base: Sequence[RequestResult], new: Sequence[RequestResult]) -> Interval | None:
     """Returns the interval of the pooled length's relative change. `base[i]` and `new[i]` answer one prompt."""
-    if min(sum(bool(request.emitted) for request in run) for run in (base, new)) < 2:
+    grouping = new if any(request.wave is not None for request in new) else base
+    units = [_units(run, grouping) for run in (base, new)]
+    if min(np.count_nonzero(of_run[:, 1]) for of_run in units) < 2:
         return None
-    (before, before_without), (after, after_without) = _leave_one_out(base), _leave_one_out(new)
+    (before, before_without), (after, after_without) = map(_leave_one_out, units)
     centre, half_width = math.log(after / before), _half_width(np.log(after_without / before_without))
     return math.expm1(centre - half_width), math.expm1(centre + half_width)
 
 
-def _leave_one_out(requests: Sequence[RequestResult]) -> tuple[float, np.ndarray]:
-    tokens, steps = np.array([(sum(request.emitted), len(request.emitted)) for request in requests], dtype=float).T
+def _units(requests: Sequence[RequestResult], grouping: Sequence[RequestResult]) -> np.ndarray:
+    """Returns a row of tokens and steps for each unit. `grouping[i]` tells the wave of `requests[i]`."""
+    sums: dict[int | str, tuple[int, int]] = {}
+    for index, (request, grouped) in enumerate(zip(requests, grouping, strict=True)):
+        unit = index if grouped.wave is None else grouped.wave
+        tokens, steps = sums.get(unit, (0, 0))
+        sums[unit] = tokens + sum(request.emitted), steps + len(request.emitted)
+    return np.array(list(sums.values()), dtype=float).reshape(-1, 2)
+
+
+def _leave_one_out(units: np.ndarray) -> tuple[float, np.ndarray]:
+    tokens, steps = units.T
     return float(tokens.sum() / steps.sum()), (tokens.sum() - tokens) / (steps.sum() - steps)
 
 

@@ -36,12 +36,13 @@ def evaluate(
     progress: bool = False,
     data_parallel: bool = False,
     journal: Journal | None = None,
+    across_precision: bool = False,
 ) -> Run:
-    """Measures `engine` on `prompts`: records, user messages, or what `load_prompts` takes.
+    """Measures `engine`, an `Engine` or a `Server`, on `prompts`: records, user messages, or a file's name.
 
     Published figures are for `speculation="chain"`. `thinking` defaults to what the drafter was trained for.
     `speedup` also decodes plainly, and times both without the prefix cache.
-    If the run could not be compared with `comparable_to`, nothing runs.
+    If the run could not be compared with `comparable_to`, by `compare` with that `across_precision`, nothing runs.
     A `journal` saves the answers as they come, and can give those of an interrupted run.
 
     With `data_parallel`, every rank must make this call: replicas share out the prompts, and all get the run.
@@ -66,7 +67,7 @@ def evaluate(
     workload = backend.workload(as_records(prompts), params, thinking, raw)
     settings = backend.describe(workload)
     if comparable_to is not None:
-        require_same_settings(comparable_to.settings, settings)
+        require_same_settings(comparable_to.settings, settings, across_precision)
         pair_ids({request.id: request.prompt_hash for request in comparable_to.requests}, workload.hashes)
 
     saved = journal.open(settings, workload.hashes, backend) if journal else []

@@ -6,9 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from dflash.errors import DFlashError
-from dflash.eval.run import RequestResult, Run
+from dflash.eval.run import RequestResult, Run, setting
 from dflash.request import SamplingParams
 
+_TARGET, _QUANTIZATION = "the target model's hash", "quantization"
 _MUST_AGREE = {
     "template": "template (the chat template, or raw)",
     "thinking": "thinking (the template's thinking mode)",
@@ -25,24 +26,31 @@ class ComparisonError(DFlashError):
     """Two runs do not measure the same thing, or one of them is partial."""
 
 
-def pair_requests(base: Run, new: Run) -> list[tuple[RequestResult, RequestResult]]:
-    require_same_settings(base.settings, new.settings)
+def pair_requests(base: Run, new: Run, across_precision: bool = False) -> list[tuple[RequestResult, RequestResult]]:
+    require_same_settings(base.settings, new.settings, across_precision)
     before, after = ({request.id: request for request in run.requests} for run in (base, new))
     hashes = [{name: request.prompt_hash for name, request in requests.items()} for requests in (before, after)]
     partners = pair_ids(*hashes)
     unhashed = any(None in of_run.values() for of_run in hashes)
     if unhashed and _hash(base.settings, "prompts") != _hash(new.settings, "prompts"):
         raise _refusal("the prompts differ in content")
-    return [(before[old], after[name]) for old, name in partners.items()]
+    pairs = [(before[old], after[name]) for old, name in partners.items()]
+    if base.is_remote or new.is_remote or base.setting("template") != new.setting("template"):
+        _require_same_lengths(pairs)
+    return pairs
 
 
-def require_same_settings(base: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+def require_same_settings(base: Mapping[str, Any], new: Mapping[str, Any], across_precision: bool = False) -> None:
     before, after = _settings_to_match(base), _settings_to_match(new)
+    for field in _unknowable(base, new, across_precision):
+        del before[field], after[field]
     differing = [
         f"{field} is {before.get(field)!r:.80} in the baseline and {after.get(field)!r:.80} in the new run"
         for field in before | after
         if before.get(field) != after.get(field)
     ]
+    if any(before.get(field) != after.get(field) for field in (_TARGET, _QUANTIZATION)):
+        differing.append("if one target is a quantised form of the other, pass --across-precision")
     if differing:
         raise _refusal("; ".join(differing))
 
@@ -67,6 +75,30 @@ def pair_ids(base: Mapping[str, str | None], new: Mapping[str, str | None]) -> d
     raise _refusal(f"the prompts differ: {'; '.join(problems)}")
 
 
+def _unknowable(base: Mapping[str, Any], new: Mapping[str, Any], across_precision: bool) -> list[str]:
+    """Lists the settings that need not agree: those that a server does not show, or that quantising changes."""
+    remote, keys = any(settings.get("server") is not None for settings in (base, new)), []
+    if not (remote or across_precision):
+        return []
+    if base.get("template") and new.get("template"):  # the prompts' lengths stand in for its hash
+        keys.append("template")
+    if remote:
+        keys += ["special_tokens_as_text", "speculation", "tree_size"]
+        if not (base.get("block_size") and new.get("block_size")):
+            keys.append("block_size")
+    return [_TARGET, _QUANTIZATION, *(_MUST_AGREE[key] for key in keys)]
+
+
+def _require_same_lengths(pairs: list[tuple[RequestResult, RequestResult]]) -> None:
+    for old, new in pairs:
+        is_later_turn = "#" in new.id  # its length follows the answers before it
+        if old.prompt_tokens and new.prompt_tokens not in (0, old.prompt_tokens) and not is_later_turn:
+            raise _refusal(
+                f"the template or the tokenizer differs: prompt {new.id!r:.60} has {old.prompt_tokens} tokens in the "
+                f"baseline and {new.prompt_tokens} in the new run"
+            )
+
+
 def _by_content(hashes: Mapping[str, str | None]) -> list[str]:
     return sorted(hashes, key=lambda name: (hashes[name], name))
 
@@ -76,7 +108,8 @@ def _settings_to_match(settings: Mapping[str, Any]) -> dict[str, Any]:
     sampling = asdict(SamplingParams()) | (settings.get("sampling") or {})
     del sampling["logprobs"]  # it changes no token
     return {
-        "the target model's hash": _hash(settings, "model"),
+        _TARGET: _hash(settings, "model"),
+        _QUANTIZATION: setting(settings, "options", "quantization"),
         **{label: settings.get(key) for key, label in _MUST_AGREE.items()},
         **{f"the sampling option {key}": list(v) if isinstance(v, tuple) else v for key, v in sampling.items()},
     }

@@ -4,11 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from dflash.request import FinishReason
 
 DRAFTED, CORRECTED, UNDECIDED = "d", "c", "u"
+Resolution = Literal["steps", "histogram", "totals"]
 
 
 class Span(NamedTuple):
@@ -42,10 +43,28 @@ class RequestResult:
     """The drafts that the target verified in all steps, accepted or not."""
     plain_steps: int = 0
     """The steps in which speculation was off. Each emits one token."""
+    resolution: Resolution = "steps"
+    """What a server told of `emitted`: the steps in order, their histogram, or only their number and their sum."""
+    wave: str | None = None
+    """Set if a server's counters counted this request together with others, which have the same value.
+
+    `emitted` is then this request's share of their steps, and it has no acceptance length of its own.
+    """
+    answer_tokens: int | None = None
+    """The answer's length, if a server gave no `token_ids`."""
 
     @property
     def acceptance_length(self) -> float | None:
-        return sum(self.emitted) / len(self.emitted) if self.emitted else None
+        return sum(self.emitted) / len(self.emitted) if self.emitted and self.wave is None else None
+
+    @property
+    def token_count(self) -> int:
+        return len(self.token_ids) if self.answer_tokens is None else self.answer_tokens
+
+    @property
+    def has_token_steps(self) -> bool:
+        """Whether it is known which tokens each step gave."""
+        return self.resolution == "steps" and self.answer_tokens is None
 
     @property
     def spans(self) -> list[Span]:
@@ -93,6 +112,15 @@ class Run:
     def setting(self, *keys: str) -> Any:
         """Returns a nested setting such as `("hardware", "dtype")`, or None if the run does not record it."""
         return setting(self.settings, *keys)
+
+    @property
+    def is_remote(self) -> bool:
+        return self.setting("server") is not None
+
+    @property
+    def drafted_nothing(self) -> bool:
+        """Whether speculation was off in every step."""
+        return all(request.plain_steps >= len(request.emitted) for request in self.requests)
 
 
 def setting(settings: Any, *keys: str) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from dflash.errors import DFlashError
-from dflash.eval.run import Difference, RequestResult, Run, Speedup
+from dflash.eval.run import Difference, RequestResult, Resolution, Run, Speedup
 from dflash.eval.summary import summarize
 from dflash.files import write_atomically
 from dflash.request import FinishReason
@@ -18,6 +18,7 @@ JOURNAL_KEY = "partial_run_version"  # opens the file of a run that has not ende
 MAX_BYTES = 2**30
 _MAX_COUNT = 2**40
 _MAX_EMITTED = 4096
+_LOCAL_DEFAULTS = ("resolution", "steps"), ("wave", None), ("answer_tokens", None)  # these are not written
 
 
 class RunFileError(DFlashError):
@@ -39,7 +40,8 @@ def save_run(run: Run, path: str | os.PathLike[str]) -> None:
 
 
 def request_json(request: RequestResult) -> str:
-    return json.dumps(vars(request), separators=(",", ":"))
+    fields = {key: value for key, value in vars(request).items() if (key, value) not in _LOCAL_DEFAULTS}
+    return json.dumps(fields, separators=(",", ":"))
 
 
 def read_request(entry: Any, where: str = "") -> RequestResult:
@@ -112,8 +114,9 @@ _REQUEST: dict[str, _Rule] = {
     ),
 }
 _REQUEST_DETAILS = {
-    **dict.fromkeys(("nonfinite_drafts", "prompt_tokens", "checked_drafts", "plain_steps"), _COUNT),
-    **dict.fromkeys(("category", "prompt_hash", "prompt", "text", "marks"), _TEXT),
+    **dict.fromkeys(("nonfinite_drafts", "prompt_tokens", "checked_drafts", "plain_steps", "answer_tokens"), _COUNT),
+    **dict.fromkeys(("category", "prompt_hash", "prompt", "text", "marks", "wave"), _TEXT),
+    "resolution": _Rule(f"one of {', '.join(get_args(Resolution))}", lambda value: value in get_args(Resolution)),
 }
 
 
@@ -139,7 +142,10 @@ def _run(content: dict[str, Any]) -> Run:
     top = _fields(content, "", needed, {"seconds": _SECONDS, "speedup": _OBJECT})
     sizes = {"block_size": _Rule("a block size", lambda value: type(value) is int and 1 <= value <= _MAX_EMITTED)}
     _fields(
-        top["settings"], "settings: ", {}, sizes | dict.fromkeys(("model", "draft", "sampling", "prompts"), _OBJECT)
+        top["settings"],
+        "settings: ",
+        {},
+        sizes | dict.fromkeys(("model", "draft", "sampling", "prompts", "server"), _OBJECT),
     )
     requests: dict[str, RequestResult] = {}
     for number, entry in enumerate(top["requests"], 1):

@@ -56,15 +56,16 @@ class Summary:
 
 def summarize(run: Run) -> Summary:
     requests, plain = run.requests, run.speedup
-    acceptance, tokens = pooled(requests), sum(len(request.token_ids) for request in requests)
-    each = [Split(r.id, 1, len(r.emitted), r.acceptance_length) for r in requests if r.emitted]
-    steps, checked = sum(split.steps for split in each), sum(request.checked_drafts for request in requests)
+    acceptance, tokens = pooled(requests), sum(request.token_count for request in requests)
+    each = [Split(r.id, 1, len(r.emitted), r.acceptance_length) for r in requests if r.acceptance_length]
+    separate = all(request.wave is None for request in requests)
+    steps, checked = sum(len(r.emitted) for r in requests), sum(r.checked_drafts for r in requests)
     speed = tokens / run.seconds if run.seconds else None
     plain_speed = plain.plain_tokens / plain.plain_seconds if plain else None
     return Summary(
         acceptance_length=acceptance,
         interval=pooled_interval(requests),
-        mean_of_requests=fmean(split.acceptance_length or 0 for split in each) if each else None,
+        mean_of_requests=fmean(split.acceptance_length or 0 for split in each) if each and separate else None,
         accepted_drafts=acceptance and acceptance - 1,
         reach=_reach(requests, run.settings.get("block_size") or 1),
         requests=len(requests),
@@ -75,9 +76,9 @@ def summarize(run: Run) -> Summary:
         tokens_per_second=speed,
         plain_tokens_per_second=plain_speed,
         speedup=speed / plain_speed if speed and plain_speed else None,
-        by_category=_by_category(requests),
+        by_category=_by_category(requests) if separate else [],
         by_context=_by_context(requests),
-        worst=sorted(each, key=lambda split: (split.acceptance_length, split.name))[:WORST],
+        worst=sorted(each, key=lambda split: (split.acceptance_length, split.name))[:WORST] if separate else [],
         checked_drafts=checked / steps if checked and steps else None,
         plain_steps=sum(request.plain_steps for request in requests),
     )
@@ -85,6 +86,8 @@ def summarize(run: Run) -> Summary:
 
 def _reach(requests: Sequence[RequestResult], block_size: int) -> list[float]:
     """Returns, for each draft position, the share of steps that accepted it."""
+    if any(request.resolution == "totals" and request.emitted for request in requests):
+        return []
     counts = Counter(count for request in requests for count in request.emitted)
     shares, left = [], counts.total()
     for position in range(1, max(block_size, *counts) if counts else 1):
@@ -105,6 +108,8 @@ def _by_category(requests: Sequence[RequestResult]) -> list[Split]:
 
 
 def _by_context(requests: Sequence[RequestResult]) -> list[Split]:
+    if any(request.resolution != "steps" and request.emitted for request in requests):
+        return []
     counts: dict[int, list[int]] = defaultdict(list)
     owners: dict[int, set[str]] = defaultdict(set)
     for request in requests:

@@ -7,6 +7,7 @@ from dflash.eval.run import Run, Speedup
 from dflash.eval.summary import Split, Summary, summarize
 
 SHOWN = 20  # the most rows of a list that can grow with the prompts
+_WORST = 5
 
 
 def printable(text: str, max_length: int | None = None) -> str:
@@ -37,6 +38,8 @@ def format_run(run: Run) -> str:
         ("speculation", describe_speculation(run, summary)),
         ("speed", f"{figure(summary.tokens_per_second, 1)} tokens/s"),
     ]
+    if run.is_remote:
+        rows += [("server", describe_server(run)), ("counts", _counts(run))]
     if run.speedup:
         rows += _speedup_rows(run.speedup, summary)
     if summary.errors:
@@ -58,6 +61,7 @@ def format_comparison(comparison: Comparison) -> str:
     rows += [("fell", describe_fall(fall)) for fall in comparison.fallen[:SHOWN]]
     if len(comparison.fallen) > SHOWN:
         rows.append(("fell", f"{len(comparison.fallen) - SHOWN} more"))
+    rows += [("not applied", f"{rule}: {reason}") for rule, reason in comparison.not_applied.items()]
     return _labelled([*rows, ("result", describe_result(comparison))])
 
 
@@ -79,7 +83,8 @@ def describe_result(comparison: Comparison) -> str:
     limit = f"the tolerance of {comparison.tolerance * 100:g}%"
     causes = []
     if comparison.pooled_regression:
-        causes.append(f"the pooled loss is above {limit}")
+        worst = [fall.id for fall in comparison.fallen if not fall.collapsed][:_WORST]
+        causes.append(f"the pooled loss is above {limit}" + (f" (most in {listed(worst)})" if worst else ""))
     if comparison.collapsed:
         causes.append(f"collapsed: {listed([fall.id for fall in comparison.collapsed])}")
     if comparison.errored:
@@ -97,6 +102,8 @@ def describe_result(comparison: Comparison) -> str:
 
 def describe_speculation(run: Run, summary: Summary) -> str:
     mode, tree = run.settings.get("speculation"), run.settings.get("tree_size")
+    if run.is_remote:
+        mode = None if run.drafted_nothing else "the server's"
     parts = [printable(str(mode or "none"), 20)]
     if tree:
         rows = f"{printable(str(tree), 20)} rows"
@@ -108,6 +115,21 @@ def describe_speculation(run: Run, summary: Summary) -> str:
     if run.settings.get("deterministic"):
         parts.append("deterministic")
     return "; ".join(parts)
+
+
+def describe_server(run: Run) -> str:
+    engine, url, concurrency = (
+        printable(str(run.setting("server", key)), 200) for key in ("engine", "url", "concurrency")
+    )
+    return f"{engine} at {url}, {concurrency} at a time"
+
+
+def _counts(run: Run) -> str:
+    """Says how much a server told, which decides the figures that a run has."""
+    if any(request.wave is not None for request in run.requests):
+        return "sums of the requests that ran together, from the server's counters"
+    told = {request.resolution for request in run.requests if request.emitted}
+    return "each request's " + next((kind for kind in ("totals", "histogram") if kind in told), "steps")
 
 
 def _template(run: Run) -> str:

@@ -153,6 +153,24 @@ def test_other_prompts_and_partial_runs_are_refused(new, message):
         compare(BASE, new)
 
 
+@pytest.mark.parametrize(
+    "quantised", [{"model": {"hash": "ff"}, "template": "reworded"}, {"options": {"quantization": "fp8"}}]
+)
+def test_another_precision_is_compared_when_asked_to(cli, tmp_path, quantised):
+    def exit_code(run, *flags):
+        save_run(run_of(*run.requests, **quantised), tmp_path / "new.json")
+        code, _, err = cli("compare", tmp_path / "base.json", tmp_path / "new.json", *flags)
+        assert ("pass --across-precision" in err) == (not flags)
+        return code
+
+    save_run(BASE, tmp_path / "base.json")
+    assert exit_code(BASE) == 2
+    runs = all_diverged(BASE, 4), all_diverged(BASE, 0), with_more_steps(BASE, 0.053)
+    assert [exit_code(run, "--across-precision") for run in runs] == [0, 1, 1]
+    with pytest.raises(ComparisonError, match="max_tokens"):
+        compare(BASE, run_of(*BASE.requests, **quantised, max_tokens=9), across_precision=True)
+
+
 def test_an_error_never_passes():
     errored = changed(BASE, 3, finish_reason="error")
     assert compare(BASE, errored).regression

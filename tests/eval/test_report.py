@@ -3,7 +3,8 @@ from html.parser import HTMLParser
 
 import pytest
 
-from dflash.eval.report import page, plots, render_report
+from dflash.eval import save_run
+from dflash.eval.report import page, plots, render_comparison, render_report
 from dflash.eval.run import Difference, RequestResult, Run, Speedup
 
 SETTINGS = {"model": {"name": "me/target"}, "draft": {"name": "me/drafter"}, "block_size": 4}
@@ -14,10 +15,10 @@ SLOW = RequestResult("slow", [1] * 5, [1, 2, 1], "stop", category="b", prompt="S
 class Page(HTMLParser):
     """The page as a browser would take it: each element, and each text with the elements around it."""
 
-    def __init__(self, run):
+    def __init__(self, run, new=None):
         super().__init__()
         self.elements, self.texts, self._open = [], [], []
-        self.feed(render_report(run).encode().decode())
+        self.feed((render_comparison(run, new) if new else render_report(run)).encode().decode())
         assert not self._open
 
     def handle_starttag(self, tag, attributes):
@@ -99,3 +100,47 @@ def test_a_large_run_keeps_every_answer_and_unfolds_few():
     shown = Page(Run(SETTINGS, [replace(SLOW, id=str(number)) for number in range(250)]))
     assert len(shown.inside("prompt")) == 250
     assert sum("open" in attributes for _, attributes in shown.elements) == 1 + page.OPEN_ANSWERS
+
+
+def two_runs(text="abcdefghi" * 10, name="fell"):
+    """The second request loses its drafts from token 41 to token 72, and has another last token."""
+    base = RequestResult(name, [*range(89)], [4] * 22, "length", prompt=name, text=text[:89], marks="c1" + "d3c1" * 22)
+    marks = "c1" + "d3c1" * 10 + "c32" + "d3c1" * 4
+    new = replace(
+        base, token_ids=[*range(88), 0], emitted=[4] * 10 + [1] * 32 + [4] * 4, text=text[:88] + "!", marks=marks
+    )
+    return Run(SETTINGS, [FAST, base]), Run(SETTINGS | {"draft": {"name": name}}, [FAST, new])
+
+
+def test_two_runs_show_which_requests_fell_and_where():
+    shown = Page(*two_runs())
+    assert shown.inside("falls")[6:] == [
+        *("fell", "collapsed", "4.00", "1.91", "parts after 88 characters"),
+        "tokens 41 to 72: 32 steps for 8",
+    ]
+    lost = [text for around, text in shown.texts if around[-2:] == ("answer", "lost")]
+    assert lost == [("abcdefghi" * 10)[start : start + 3] for start in range(41, 73, 4)]
+    assert shown.inside("settings")[3:] == ["draft.name", "me/drafter", "fell"]
+    assert Page(*[two_runs()[0]] * 2).inside("result") == ["passed: within the tolerance of 2%"]
+
+
+def test_without_marks_the_worst_stretch_is_placed_in_the_text():
+    base, new = (replace(run, requests=[replace(r, marks="") for r in run.requests]) for run in two_runs())
+    lost = [text for around, text in Page(base, new).texts if around[-2:] == ("answer", "lost")]
+    assert lost == [("abcdefghi" * 10)[40:72]]
+
+
+def test_users_text_stays_text_in_a_comparison():
+    hostile = "</title></div><script>alert(1)</script><img src=x>\"'&amp;{{ 7 * 7 }}<!--"
+    shown = Page(*two_runs(hostile * 2, hostile))
+    assert (shown.elements, shown.inside("prompt")) == (Page(*two_runs()).elements, [hostile])
+
+
+def test_compare_writes_its_page_and_never_over_a_run(cli, tmp_path):
+    paths = tmp_path / "base.json", tmp_path / "new.json"
+    for run, path in zip(two_runs(), paths, strict=True):
+        save_run(run, path)
+    assert cli("compare", *paths, "--report", tmp_path / "page.html")[0] == 1
+    assert "collapsed: fell" in (tmp_path / "page.html").read_text()
+    code, _, err = cli("compare", *paths, "--report", paths[1])
+    assert (code, "would overwrite" in err) == (2, True)

@@ -62,7 +62,7 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
 
 
 def engine_findings(main: Evidence, probes: dict[str, Evidence]) -> Iterator[Finding]:
-    yield _text([main, *probes.values()])
+    yield text_finding([main, *probes.values()], "The answers are corrupted: do not use them.")
     requests = f"; requests {listed(main.steps.requests)}" if main.steps.found else ""
     layers = _wrong_layers(main)
     if not main.diverges and main.rescored.is_open and main.rescored.z >= _LEAD:
@@ -102,14 +102,14 @@ def _wrong_layers(main: Evidence) -> str:
     )
 
 
-def _text(all_evidence: list[Evidence]) -> Finding:
+def text_finding(all_evidence: list[Evidence], advice: str) -> Finding:
     tokens = sum(evidence.tokens.total for evidence in all_evidence)
     margin, name, at = max(evidence.widest for evidence in all_evidence)
     widest = f"the widest logit margin is {margin:.3g}, at token {at} of {printable(name, 60)}"
     if any(evidence.tokens.conclusive for evidence in all_evidence):
         wrong = sum(evidence.tokens.count for evidence in all_evidence)
         found = f"{wrong} of {tokens} greedy tokens are not the target's own; {widest}"
-        return Finding("text", found, "engine", "The answers are corrupted: do not use them.")
+        return Finding("text", found, "engine", advice)
     found = f"{tokens} greedy tokens are the target's own"
     if margin > 0:
         found += f", up to rounding; {widest}"

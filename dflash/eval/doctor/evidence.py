@@ -92,12 +92,13 @@ class Contradictions:
 class Evidence:
     """All that the replays of some requests show. One replay is in memory at a time."""
 
-    def __init__(self, pair: Pair, block_size: int, tokens: int = 0) -> None:
+    def __init__(self, pair: Pair, block_size: int, tokens: int = 0, live_dtype: torch.dtype | None = None) -> None:
         """`tokens` is the total length of the answers to come. Without it, no other taps or contexts are tried."""
         assert pair.drafter
         self.pair, self.block_size, self.taps = pair, block_size, pair.drafter.spec.taps
         self.rescored = Trial()  # from live to replayed
-        exact, routed = pair.dtype == torch.float32, bool(pair.target.spec.experts)
+        self._live_dtype = live_dtype
+        exact, routed = (live_dtype or pair.dtype) == torch.float32, bool(pair.target.spec.experts)
         self.steps, self.tokens = (Contradictions(exact, routed) for _ in range(2))
         self.widest: tuple[float, str, int] = (0.0, "", 0)  # the largest logit margin, its request and its position
         self.nonfinite: set[str] = set()  # of "target" and "drafter"
@@ -122,11 +123,12 @@ class Evidence:
         return any(trial.is_open for trial in trials) and not any(trial.gains for trial in trials)
 
     @torch.no_grad()
-    def add(self, case: Case, greedy: bool) -> None:
-        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*self.neighbours))
+    def add(self, case: Case, greedy: bool) -> Replay | None:
+        """Returns the request's replay, or None if that met NaN or infinity."""
+        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*self.neighbours), self._live_dtype)
         if not replay.hidden.isfinite().all() or not self.pair.target.logits(replay.hidden[-1:]).isfinite().all():
             self.nonfinite.add("target")
-            return
+            return None
         if greedy:
             margins, beyond = replay.text_margins()
             self.tokens.add(case.id, beyond)
@@ -136,7 +138,7 @@ class Evidence:
         drafted = replay.draft(self.taps, sorted({*replay.live, *sample}))
         if not drafted.finite:
             self.nonfinite.add("drafter")
-            return
+            return None
         self.steps.add(case.id, drafted.contradicted)
         self.rescored.add(case, replay.live, drafted.counts)
         for taps, trial in self.neighbours.items():
@@ -147,6 +149,7 @@ class Evidence:
                 self.as_if[taps].add(case, replay.live, other)
         late = [anchor for anchor in sample if anchor >= 2 * WINDOW]
         self.windowed.add(case, drafted.counts, replay.draft(self.taps, late, WINDOW).counts)
+        return replay
 
     @torch.no_grad()
     def add_for_taps(self, case: Case) -> None:

@@ -1,13 +1,11 @@
 """Runs the doctor's checks in order. Each relies on those before it: a workload is judged only on a sound engine."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
-from dflash.config import EngineOptions
 from dflash.engine.engine import Engine
 from dflash.errors import OptionError
 from dflash.eval.doctor.checkpoint_checks import finite_finding, floor_finding, taps_finding
@@ -18,49 +16,14 @@ from dflash.eval.doctor.more_text import settle_taps
 from dflash.eval.doctor.replay import Case
 from dflash.eval.doctor.workload_checks import Experiments, spread
 from dflash.eval.intervals import pooled
-from dflash.eval.measure import as_records, evaluate
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.tokenized import TokenizedWorkload
 from dflash.eval.workload import Workload
 from dflash.prompts import PromptRecord
 from dflash.request import SamplingParams
 
-Prompts = Sequence[PromptRecord | str] | str | os.PathLike[str] | None
-
 WORST, OTHERS = 16, 48  # the requests that are replayed
 _MIN_TOKENS, _MIN_MEAN_TOKENS = 32, 8  # in all and in an answer; with fewer, the answers' ends cap acceptance
-
-
-def diagnose(
-    engine: Engine,
-    prompts: Prompts = None,
-    params: SamplingParams | None = None,
-    *,
-    thinking: bool | None = None,
-    raw: bool = False,
-    reference: Prompts = None,
-    progress: bool = False,
-) -> Diagnosis:
-    """Evaluates `engine`, which must have `speculation="chain"`, and says what holds its acceptance down.
-
-    `reference` are prompts that the drafter is known to suit; by default, some of the built-in ones.
-    """
-    require_chain(engine.options)
-    records, known = as_records(prompts), None if reference is None else as_records(reference)
-    run = evaluate(engine, records, params, thinking=thinking, raw=raw, progress=progress)
-    return examine(engine, run, records, params or SamplingParams(), known, progress)
-
-
-def require_chain(options: EngineOptions) -> None:
-    if options.draft is None:
-        raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
-    if options.draft_quantization == "fp8":
-        raise OptionError("the doctor examines the drafter as it is stored; leave out draft_quantization")
-    if options.speculation != "chain":
-        raise OptionError(
-            f"the doctor replays whole blocks, so it needs speculation='chain' (--speculation chain), "
-            f"not {options.speculation!r}"
-        )
 
 
 def examine(
@@ -77,30 +40,30 @@ def examine(
     # A later turn that left no room for an answer never reached the models.
     ran = [request for request in run.requests if request.prompt_tokens < engine.max_seq_len]
     broken = [request for request in ran if request.finish_reason == "error" or request.nonfinite_drafts]
-    cases = list(_cases(workload, run, {request.id for request in _requests_to_replay(ran, broken)}))
+    cases = list(_cases(workload, run, {request.id for request in requests_to_replay(ran, broken)}))
     if not broken and not any(case.emitted for case in cases):
         raise OptionError("no answer is longer than one token, so nothing was drafted; raise max_tokens")
 
     evidence = Evidence(pair, engine.block_size, sum(len(case.answer) for case in cases))
     with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
         for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
-            evidence.add(case, _is_argmax(params))
+            evidence.add(case, is_argmax(params))
         findings = [finite_finding(broken, evidence)]
         if findings[0].cause != "checkpoint":
             findings += engine_findings(evidence, run_probes(engine, cases, params.max_tokens))
             settle_taps(engine, evidence, workload, cases, reference)
             findings.append(taps_finding(evidence))
     if Diagnosis(findings).passed:
-        findings += _judge_workload(Experiments(engine, run, records, workload, progress), evidence, reference)
+        findings += judge_workload(Experiments(engine, run, records, workload, progress), evidence, reference)
     return Diagnosis(findings, run)
 
 
-def _judge_workload(
+def judge_workload(
     experiments: Experiments, evidence: Evidence, reference: Sequence[PromptRecord] | None
 ) -> list[Finding]:
     """Runs the experiments. Acceptance near the floor is the checkpoint's fault only if none of them lifts it."""
     requests = experiments.run.requests
-    tokens = sum(len(request.token_ids) for request in requests)
+    tokens = sum(request.token_count for request in requests)
     if tokens < max(_MIN_TOKENS, _MIN_MEAN_TOKENS * len(requests)):
         found = f"not judged: {tokens} tokens in {len(requests)} answers are too few"
         return [lead("workload", found)]
@@ -109,7 +72,7 @@ def _judge_workload(
     return [floor] if floor.cause == "checkpoint" else [floor, *findings]
 
 
-def _requests_to_replay(requests: list[RequestResult], broken: list[RequestResult]) -> list[RequestResult]:
+def requests_to_replay(requests: list[RequestResult], broken: list[RequestResult]) -> list[RequestResult]:
     ranked = sorted(requests, key=lambda request: request.acceptance_length or float("inf"))
     return broken[:WORST] + ranked[:WORST] + spread(ranked[WORST:], OTHERS)
 
@@ -122,6 +85,6 @@ def _cases(workload: Workload, run: Run, wanted: set[str]) -> Iterator[Case]:
             yield Case(turn.id, turn.token_ids, by_id[turn.id].token_ids, by_id[turn.id].emitted)
 
 
-def _is_argmax(params: SamplingParams) -> bool:
+def is_argmax(params: SamplingParams) -> bool:
     penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
     return not params.temperature and not any(penalties)

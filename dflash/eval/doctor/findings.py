@@ -63,6 +63,6 @@ class Diagnosis:
         verdict = _VERDICTS[self.cause] if self.cause else "inconclusive" if self.inconclusive else "nothing found"
         lines += ["", f"diagnosis: {verdict}"]
         advice = list(dict.fromkeys(found.advice for found in self.findings if found.cause or found.inconclusive))
-        if self.cause == "engine":
+        if self.cause == "engine" and (self.run and self.run.setting("server", "engine")) in (None, "dflash"):
             advice.append("Report this as a bug in dflash-engine, with this output and the file from --out.")
         return "\n".join([*lines, *(f"- {line}" for line in advice if line)])

@@ -60,9 +60,14 @@ class _Guess(NamedTuple):
 
 
 class Replay:
-    def __init__(self, pair: Pair, block_size: int, case: Case, layers: Collection[int]) -> None:
-        """Runs the target once, and keeps the outputs of `layers`: all that may be asked for as taps."""
-        self.pair, self.block_size, self.case = pair, block_size, case
+    def __init__(
+        self, pair: Pair, block_size: int, case: Case, layers: Collection[int], live_dtype: torch.dtype | None = None
+    ) -> None:
+        """Runs the target once, and keeps the outputs of `layers`: all that may be asked for as taps.
+
+        `live_dtype` is the precision of the live run, if that is not the pair's.
+        """
+        self.pair, self.block_size, self.case, self._live_dtype = pair, block_size, case, live_dtype
         self.tokens = torch.tensor([case.prompt + case.answer], device=pair.device)
         self.hidden, self._outputs = _layer_outputs(pair.target, self.tokens, layers)
         self.live = dict(zip(accumulate(case.emitted, initial=len(case.prompt)), case.emitted, strict=False))
@@ -76,7 +81,7 @@ class Replay:
             logits = self.pair.target.logits(hidden)
             margin = logits.amax(-1) - logits.gather(1, label[:, None])[:, 0]
             margins += margin.tolist()
-            beyond += (margin > _rounding_margin(logits, self.pair.dtype)).tolist()
+            beyond += (margin > _rounding_margin(logits, self._live_dtype or self.pair.dtype)).tolist()
         return margins, beyond
 
     def draft(self, taps: Taps, anchors: Iterable[int], window: int | None = None) -> Drafted:
@@ -97,6 +102,14 @@ class Replay:
             contradicted += scored.contradicted
             finite &= scored.finite
         return Drafted(counts, contradicted, finite)
+
+    def steps(self, taps: Taps) -> int:
+        """Counts the steps in which a sound engine would write the answer."""
+        counts = self.draft(taps, self.case.anchors).counts
+        anchor, steps = len(self.case.prompt), 0
+        while anchor in counts:
+            anchor, steps = anchor + counts[anchor], steps + 1
+        return steps
 
     def _score(self, hidden: Tensor, anchors: Tensor, live: Tensor) -> Drafted:
         """Counts the tokens that each block would emit, and checks the `live` counts against the logits.
@@ -128,7 +141,7 @@ class Replay:
         assert drafter
         scores = logits = drafter.logits(self.pair.target, hidden)
         ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
-        slack, is_label = _rounding_margin(logits, hidden.dtype), ids == label[:, None]
+        slack, is_label = _rounding_margin(logits, self._live_dtype or hidden.dtype), ids == label[:, None]
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)
         if selector := drafter.candidate_selector:
             # It chooses among the best few, and rounding can move a token across that edge too.

@@ -8,7 +8,7 @@ import jinja2
 from dflash.eval.report import plots
 from dflash.eval.run import RequestResult, Run, flat_settings
 from dflash.eval.summary import summarize
-from dflash.eval.text import describe_speculation
+from dflash.eval.text import describe_server, describe_speculation
 
 OPEN_ANSWERS = 10
 GROUP = 100  # answers behind one fold: a browser lays out only what is unfolded
@@ -22,6 +22,23 @@ def render_report(run: Run) -> str:
     summary = summarize(run)
     lengths = [length for request in run.requests if (length := request.acceptance_length)]
     ordered = sorted(run.requests, key=_trouble_first)
+    return fill(
+        "page.html",
+        run=run,
+        summary=summary,
+        settings=dict(flat_settings(run.settings)),
+        speculation=describe_speculation(run, summary),
+        server=describe_server(run),
+        plots=plots,
+        reach=plots.reach_chart(summary.reach) if summary.reach else None,
+        histogram=plots.request_histogram(lengths) if lengths else None,
+        groups=[ordered[start : start + GROUP] for start in range(0, len(ordered), GROUP)],
+        anchors={request.id: f"answer-{number}" for number, request in enumerate(ordered, 1)},
+        open_answers=OPEN_ANSWERS,
+    )
+
+
+def fill(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -31,18 +48,7 @@ def render_report(run: Run) -> str:
         lstrip_blocks=True,
     )
     environment.filters["figure"] = _figure
-    return environment.get_template("page.html").render(
-        run=run,
-        summary=summary,
-        settings=dict(flat_settings(run.settings)),
-        speculation=describe_speculation(run, summary),
-        plots=plots,
-        reach=plots.reach_chart(summary.reach) if summary.reach else None,
-        histogram=plots.request_histogram(lengths) if lengths else None,
-        groups=[ordered[start : start + GROUP] for start in range(0, len(ordered), GROUP)],
-        anchors={request.id: f"answer-{number}" for number, request in enumerate(ordered, 1)},
-        open_answers=OPEN_ANSWERS,
-    )
+    return environment.get_template(template).render(**values)
 
 
 def _trouble_first(request: RequestResult) -> tuple[bool, float, str]:

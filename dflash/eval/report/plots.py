@@ -1,9 +1,10 @@
-"""The geometry of the report's column charts, in the units of their SVG view box."""
+"""The geometry of the reports' charts, in the units of their SVG view box."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 WIDTH, HEIGHT = 480, 220
 LEFT, TOP, BOTTOM = 46, 12, 180  # the edges of the area that the columns fill
@@ -25,6 +26,14 @@ class Chart:
     y_ticks: list[tuple[float, str]]
 
 
+@dataclass(frozen=True)
+class Lines:
+    base: str
+    new: str
+    tokens: int
+    steps: int
+
+
 def reach_chart(reach: Sequence[float]) -> Chart:
     tips = [f"draft {position}: {share:.1%} of steps" for position, share in enumerate(reach, 1)]
     labels = [(index + 0.5, str(index + 1)) for index in range(len(reach))]
@@ -41,6 +50,19 @@ def request_histogram(lengths: Sequence[float]) -> Chart:
     step = _round_step(max(max(counts) / _MAX_TICKS, 1))
     top = math.ceil(max(counts) / step) * step
     return _chart(counts, tips, list(enumerate(edges))[::2], top=top, y_step=step, y_text="{:,.0f}".format)
+
+
+def step_lines(base: Sequence[int], new: Sequence[int]) -> Lines:
+    """Plots the steps that two answers have taken against their tokens. A steeper line has lower acceptance."""
+    tokens, steps = 1 + max(sum(base), sum(new)), max(len(base), len(new), 1)
+
+    def points(emitted: Sequence[int]) -> str:
+        return " ".join(
+            f"{LEFT + (WIDTH - LEFT) * reached / tokens:.1f},{BOTTOM - (BOTTOM - TOP) * step / steps:.1f}"
+            for step, reached in enumerate(accumulate(emitted, initial=1))
+        )
+
+    return Lines(points(base), points(new), tokens, steps)
 
 
 def _round_step(least: float) -> float:
