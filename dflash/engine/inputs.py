@@ -17,7 +17,7 @@ from dflash.errors import OptionError, PromptError
 from dflash.models.tokenizer import Conversation, Tokenizer, check_conversation
 from dflash.request import SamplingParams
 from dflash.scheduler.detokenizer import Detokenizer
-from dflash.scheduler.request import Request
+from dflash.scheduler.request import Origin, Request
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -81,8 +81,6 @@ class InputProcessor:
     def encode_chat(self, conversation: Conversation, options: ChatOptions, limit: int | None = None) -> Encoded:
         """The `limit` is that of `encode_text`."""
         check_conversation(conversation)
-        if len(conversation) > (limit or self.max_seq_len):
-            raise PromptTooLongError(limit or self.max_seq_len)
         messages = fit_history(conversation, options.template)
         text = self.tokenizer.render_chat(messages, **options.variables)
         self._refuse_if_huge(text, limit)
@@ -95,6 +93,15 @@ class InputProcessor:
 
     def request(self, ids: list[int], params: SamplingParams | None) -> Request:
         return self.requests_for(Encoded(ids), [params])[0]
+
+    def choices(self, prompts: Sequence[Encoded], each: Sequence[SamplingParams]) -> list[Request]:
+        """Returns one caller's requests, for each prompt with each of the params. They take turns with others'."""
+        by_prompt = [self.requests_for(prompt, each) for prompt in prompts]
+        if len(prompts) * len(each) > 1:
+            for number, requests in enumerate(by_prompt):
+                for request in requests:
+                    request.origin = Origin(by_prompt[0][0].id, number)
+        return [request for requests in by_prompt for request in requests]
 
     def requests_for(self, prompt: Encoded, each: Sequence[SamplingParams | None]) -> list[Request]:
         """Returns a request for each of the params. They share one list of the prompt's tokens."""

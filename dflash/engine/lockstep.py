@@ -81,9 +81,9 @@ class LockstepCore(EngineCore):
     def _command(self, kind: type[Command], request_id: int, details: Any) -> Command | None:
         """Rebuilds one of the first rank's commands. Its request may have ended and be gone."""
         if kind is Add:
-            prompt, params, step_allowance = details
+            prompt, params, step_allowance, origin = details
             added = self._by_first_ranks_id[request_id] = self.inputs.requests_for(prompt, [params])[0]
-            added.step_allowance = step_allowance
+            added.step_allowance, added.origin = step_allowance, origin
             return Add(added)
         if (request := self._by_first_ranks_id.get(request_id)) is None:
             return None
@@ -128,7 +128,7 @@ def _message(command: Command) -> tuple[type[Command], int, Any]:
     request = command.request
     if isinstance(command, Add):
         prompt = Encoded(request.prompt, shown=request.shown)  # what is shown can complete a stop string
-        return Add, request.id, (prompt, request.params, request.step_allowance)
+        return Add, request.id, (prompt, request.params, request.step_allowance, request.origin)
     return type(command), request.id, command.steps if isinstance(command, AllowSteps) else None
 
 

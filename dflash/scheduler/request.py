@@ -20,6 +20,13 @@ class Failure(NamedTuple):
 NOT_FINITE = Failure("not_finite", "the target's logits were not finite")
 
 
+class Origin(NamedTuple):
+    """Where one of several choices comes from."""
+
+    call: int  # the id of its call's first request
+    prompt: int  # the number of its prompt in that call
+
+
 class NewTokens(NamedTuple):
     """What one pass gave one request. A negative token means that the target's logits were not finite."""
 
@@ -52,6 +59,7 @@ class Request:
     detokenizer: Detokenizer
     reply: ReplyFormat | None = None  # how a chat's answer is parsed
     shown: frozenset[int] = frozenset()  # the special tokens that its text keeps
+    origin: Origin | None = None
     uses_prefix_cache: bool = True
     step_allowance: int | None = None  # a stream pauses after this many steps, until its reader allows more
     inbox: set["Request"] | None = None  # the request is put in here whenever it has news

@@ -10,6 +10,7 @@ from collections import OrderedDict
 
 from dflash.cache.plan import CachePlan
 from dflash.request import FinishReason
+from dflash.scheduler.fair_share import next_turn
 from dflash.scheduler.kv_cache_manager import KVCacheManager
 from dflash.scheduler.output import Chunk, SchedulerOutput
 from dflash.scheduler.prefill_budget import PrefillBudget
@@ -21,7 +22,7 @@ _ADMISSION_GROUP = 1 / 16
 
 
 class Scheduler:
-    """Each unfinished request is running, waiting or parked. No step looks past the head of the queue."""
+    """Each unfinished request is running, waiting or parked. `fair_share` says which waiting one is next."""
 
     def __init__(self, plan: CachePlan, max_batch: int, max_prefill_tokens: int, break_even: float = math.inf) -> None:
         """`break_even` is the position at which a token's attention takes as long as its GEMMs."""
@@ -43,6 +44,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.waiting = OrderedDict.fromkeys(request for request in self.unfinished if not request.is_paused)
         self.parked = {request for request in self.unfinished if request.is_paused}  # paused, and without a slot
+        self._lacks_pages: Request | None = None  # the last request that the caches had no room for
 
     @property
     def has_work(self) -> bool:
@@ -82,13 +84,15 @@ class Scheduler:
         self._evict(self.running[-1])
 
     def schedule(self) -> SchedulerOutput:
-        output, preemptions = SchedulerOutput(), self.preemptions
         for request in self.running:
             if request.length - request.unfilled >= request.settle_at:
                 self.kv_cache.settle(request)
+        is_owed_a_slot = bool(self.waiting) and self._make_room()
+        output, preemptions = SchedulerOutput(), self.preemptions
         self._schedule_decodes(output)
         if self.waiting or len(output.decodes) < len(self.running):
-            self._schedule_prefills(output, may_admit=self.preemptions == preemptions and self._worth_admitting())
+            is_worth_it = is_owed_a_slot or self._worth_admitting()
+            self._schedule_prefills(output, may_admit=self.preemptions == preemptions and is_worth_it)
         if self.waiting and len(output.decodes) < len(self.running):
             self._park_paused()
         for request in output.decodes:
@@ -140,17 +144,28 @@ class Scheduler:
         for request in self.running:
             if request.unfilled and not budget.is_spent:
                 self._schedule_chunk(request, budget, output)
-        while may_admit and not budget.is_spent and self.waiting and self._admit(next(iter(self.waiting)), output):
-            self._schedule_chunk(self.running[-1], budget, output)
+        while may_admit and not budget.is_spent and self.free_slots and self.waiting:
+            following = next_turn(self.waiting, self.running, self.plan).request
+            if following is None or not self._admit(following, output):
+                break
+            self._schedule_chunk(following, budget, output)
+
+    def _make_room(self) -> bool:
+        """Returns whether a call holds more than its share while another waits, and preempts it if need be."""
+        request, gives_way = next_turn(self.waiting, self.running, self.plan)
+        if gives_way and (not self.free_slots or request is self._lacks_pages):
+            self._evict(gives_way)
+        return gives_way is not None
 
     def _worth_admitting(self) -> bool:
         return len(self.free_slots) >= min(len(self.waiting), int(len(self.running) * _ADMISSION_GROUP))
 
     def _admit(self, request: Request, output: SchedulerOutput) -> bool:
-        if request.in_flight or not self.free_slots:  # a preempted request's prefill must include the tokens in flight
+        if request.in_flight:  # a preempted request's prefill must include the tokens in flight
             return False
         reach = min(request.length + self.plan.step_tokens, request.max_length) + self.plan.step_rows
         admission = self.kv_cache.admit(request, self.free_slots[0], reach, output)
+        self._lacks_pages = request if admission is None else None
         if admission is None:
             return False
         heapq.heappop(self.free_slots)
@@ -193,6 +208,8 @@ class Scheduler:
             self._release(request)
         self.waiting.pop(request, None)
         self.parked.discard(request)
+        if request is self._lacks_pages:
+            self._lacks_pages = None
         del self.unfinished[request]
 
     def _release(self, request: Request) -> None:

@@ -32,7 +32,8 @@ class RequestReader:
 
     def generation(self, content: bytes, chat: bool) -> tuple[ChatBody | TextBody, list[Request]]:
         """Returns what was asked, and a request for each choice."""
-        value, limit = parse_json(content, self._options.served_model_name), self._inputs.max_seq_len
+        limit = self._inputs.max_seq_len
+        value = self._parse(content, limit)
         body = ChatBody.read(value, self._unknown) if chat else TextBody.read(value, self._unknown)
         params = params_of(body, self._defaults)
         choices = [_for_choice(params, index) for index in range(body.n)]
@@ -43,11 +44,11 @@ class RequestReader:
         if not body.skip_special_tokens:
             prompts = [prompt._replace(shown=self._special) for prompt in prompts]
         with about(None):
-            return body, [request for prompt in prompts for request in self._inputs.requests_for(prompt, choices)]
+            return body, self._inputs.choices(prompts, choices)
 
     def tokenize(self, content: bytes) -> dict[str, Any]:
-        value = parse_json(content, self._options.served_model_name)
         limit = _TOKENIZE_CONTEXTS * self._inputs.max_seq_len
+        value = self._parse(content, limit)
         body: TokenizeChatBody | TokenizeTextBody
         if isinstance(value, dict) and value.get("messages") is not None:
             body = TokenizeChatBody.read(value, self._unknown)
@@ -67,6 +68,16 @@ class RequestReader:
         with about("tokens"):
             self._inputs.check_ids(ids)
         return {"prompt": self._tokenizer.decode(ids, shown=self._special)}
+
+    def _parse(self, content: bytes, limit: int) -> Any:
+        """Each message, and each part of one, takes a token at least. Checking 100,000 of them would take a second."""
+        value = parse_json(content, self._options.served_model_name)
+        messages = value.get("messages") if isinstance(value, dict) else None
+        if isinstance(messages, list):
+            contents = (message.get("content") if isinstance(message, dict) else None for message in messages)
+            if sum(max(1, len(parts)) if isinstance(parts, list) else 1 for parts in contents) > limit:
+                raise self._too_long(f"more than {limit}", "messages")
+        return value
 
     def _text(self, prompt: str | list[int], add_special_tokens: bool, limit: int) -> Encoded:
         if not isinstance(prompt, str):

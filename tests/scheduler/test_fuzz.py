@@ -15,7 +15,7 @@ from dflash.config import EngineOptions
 from dflash.models.token_bytes import TokenBytes
 from dflash.scheduler.detokenizer import Detokenizer
 from dflash.scheduler.kv_cache_manager import KVCacheManager
-from dflash.scheduler.request import NewTokens, Request
+from dflash.scheduler.request import NewTokens, Origin, Request
 from dflash.scheduler.scheduler import Scheduler
 from dflash.scheduler.snapshots import Snapshots
 
@@ -130,6 +130,13 @@ def fuzz(seed):
             requests.append(Request(len(requests), prompt, SamplingParams(), 0, most, frozenset(stops), detokenizer))
             requests[-1].step_allowance = generator.choice([None, None, 2])
             scheduler.add(requests[-1])
+            if generator.random() < 0.07:
+                first = requests[-1]
+                first.origin = Origin(first.id, 0)
+                requests += [Request(0, prompt, first.params, 0, most, first.stop_ids, detokenizer) for _ in range(3)]
+                for choice in requests[-3:]:
+                    choice.origin = first.origin
+                    scheduler.add(choice)
         elif event < 0.18 and live:
             scheduler.finish(generator.choice(live), "abort")
         elif event < 0.22 and scheduler.running:

@@ -60,6 +60,19 @@ def test_a_full_queue_refuses_and_leavers_make_room(engine, valve, stream):
     assert_idle(engine)
 
 
+def test_a_short_request_does_not_wait_for_the_choices_of_another(pair):
+    engine = pair.engine(max_batch=2)
+    valve = Valve(engine)
+    valve.steps = 3
+    with on_thread(engine) as server, closing(server.send(TEXT, LONG | {"n": 128})):
+        server.wait_for(num_requests_running=2, num_requests_waiting=126)
+        wait_until(lambda: valve.steps == 0)
+        short = server.send(TEXT, BRIEF | {"max_tokens": 1})
+        server.wait_for(num_requests_waiting=127)
+        valve.steps = 2
+        assert outcome(short)[0] == 200
+
+
 def test_a_reader_that_stops_stalls_nobody_and_loses_nothing(pair):
     engine = pair.engine(max_batch=4)
     with on_thread(engine, max_queue=0) as server:
