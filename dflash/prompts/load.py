@@ -19,7 +19,10 @@ from dflash.prompts.text import check_encoding
 MAX_PROMPTS = 2_000_000
 BUILTIN = "builtin"
 
-_BUILTIN_FILE = Path(__file__).with_name("builtin.jsonl")
+_BUILTIN_FILES = {
+    BUILTIN: Path(__file__).with_name("builtin.jsonl"),
+    "builtin-agent": Path(__file__).with_name("builtin_agent.jsonl"),
+}
 
 logger = logging.getLogger("dflash")
 
@@ -46,7 +49,7 @@ def load_prompts(
     found = _locate(source)
     if encoding is not None:
         check_encoding(encoding)
-        if found == _BUILTIN_FILE or isinstance(found, DataSet):
+        if found in _BUILTIN_FILES.values() or isinstance(found, DataSet):
             raise OptionError("encoding is for a text file given as prompts, not for a data set or the built-in set")
 
     if isinstance(found, Path):
@@ -72,8 +75,8 @@ def load_prompts(
 
 
 def _locate(source: str | os.PathLike[str] | None) -> Path | DataSet:
-    if source is None or source == BUILTIN:
-        return _BUILTIN_FILE
+    if source is None or (isinstance(source, str) and source in _BUILTIN_FILES):
+        return _BUILTIN_FILES[source or BUILTIN]
     if not isinstance(source, str | os.PathLike) or not str(source).strip() or "\0" in str(source):
         raise OptionError(f"prompts must be a file or the name of a data set, not {source!r:.80}")
     path = os.path.expanduser(source)
@@ -88,7 +91,7 @@ def _locate(source: str | os.PathLike[str] | None) -> Path | DataSet:
     if os.path.isdir(path):
         return DataSet(os.path.abspath(path))
     if not os.path.lexists(path) and not os.path.splitext(path)[1]:
-        names = ", ".join((BUILTIN, *NAMED))
+        names = ", ".join((*_BUILTIN_FILES, *NAMED))
         raise PromptError(f"there is no file {path}, and it is neither a hub id (owner/name) nor one of {names}")
     return Path(path)
 

@@ -260,6 +260,18 @@ def test_the_built_in_set_covers_each_category_within_five_prompts():
     assert {record.category for record in load_prompts(limit=5)} == set(counts)
 
 
+def test_the_agent_set_has_tools_and_calls_only_those(caplog):
+    records = load_prompts("builtin-agent")
+    assert [record.category for record in records] == ["tool-call", "tool-result", "code-edit", "code-agent"] * 6
+    for record in records:
+        names = {tool["function"]["name"] for tool in record.tools}
+        called = {call["function"]["name"] for message in record.messages for call in message.get("tool_calls", ())}
+        assert called <= names
+        assert bool(names) == (record.category != "code-edit")
+        assert (record.messages[-1]["role"] == "tool") == (record.category in ("tool-result", "code-agent"))
+    assert not caplog.records
+
+
 def test_reading_imports_neither_torch_nor_datasets():
     code = "import sys, dflash.prompts as p; p.load_prompts(); sys.exit(bool({'torch', 'datasets'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
