@@ -91,6 +91,9 @@ class RequestReader:
         for option, reason in options.unheeded.items():
             if getattr(body, option):  # as a template variable, it is the template's to ignore
                 raise ApiError(f"{option} is not supported: {reason}", option, code="unsupported_parameter")
+        if any(message.tool_calls for message in body.messages) and not options.template.shows_tools:
+            reason = "tool_calls is not supported: the target's chat template ignores tools"
+            raise ApiError(reason, "messages", code="unsupported_parameter")
         if self._options.thinking is not None:
             options.variables.setdefault("enable_thinking", self._options.thinking)
         with self._encoding("messages", limit):

@@ -203,6 +203,7 @@ REFUSED = [
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image_url"),
     (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "not 'function'"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}]}, "tool_calls is not"),
     (CHAT, {"messages": user(None)}, "messages[0].content"),
     (CHAT, {"messages": user("\ud800")}, "Unicode"),
     (CHAT, {"messages": user("x" * 96)}, "context holds 96"),
