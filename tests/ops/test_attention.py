@@ -81,6 +81,7 @@ def test_ragged_chunks(form, dtype):
 @pytest.mark.parametrize("dim", [16, 128, 256])
 def test_chunks_that_take_the_large_tiles(monkeypatch, dim):
     monkeypatch.setattr("dflash.ops.kernels.attention.sm_count", lambda device: 1)
+    monkeypatch.setattr("dflash.ops.kernels.attention.has_gluon", lambda device: False)
     spans = [(150, 75), (0, 3), (64, 33)]
     assert_near(*attend(kernel(paged_attention), spans, (3, 1, dim), HALF, causal, Mask(), False, padding=9), HALF)
 
@@ -98,9 +99,7 @@ def test_padded_chunks(form, spans, padding):
     assert_near(*got, torch.float32)
 
 
-@both_forms
-@pytest.mark.parametrize("rows", [7, 64])
-def test_a_row_of_a_tree_sees_its_ancestors_only(form, rows):
+def random_tree(rows, requests):
     generator = random.Random(rows)
     parents = [0] + [generator.randrange(max(0, row - 5), row) for row in range(1, rows)]
 
@@ -108,7 +107,13 @@ def test_a_row_of_a_tree_sees_its_ancestors_only(form, rows):
         return row == other or (row > 0 and sees(parents[row], other))
 
     bits = [sum(sees(row, other) << other for other in range(rows)) for row in range(rows)]
-    mask = Mask(ancestors=ints([(word + 2**63) % 2**64 - 2**63 for word in bits] * 2))
+    return sees, Mask(ancestors=ints([(word + 2**63) % 2**64 - 2**63 for word in bits] * requests))
+
+
+@both_forms
+@pytest.mark.parametrize("rows", [7, 64])
+def test_a_row_of_a_tree_sees_its_ancestors_only(form, rows):
+    sees, mask = random_tree(rows, 2)
     got, wanted = attend(form(paged_attention), [(5, rows), (90, rows)], (2, 1, 16), torch.float32, sees, mask, True)
     assert_near(got, wanted, torch.float32)
 
@@ -122,3 +127,42 @@ def test_a_key_of_nan_reaches_the_rows_that_see_it_and_no_other(form, cached):
     assert sound.tolist() == [True, True, False, False] * len(cached)
     assert got[~sound].isnan().all()
     assert_near(got[sound], wanted[sound], torch.float32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sms", [1, 132], ids=["large tiles", "split keys"])
+@pytest.mark.parametrize(
+    ("shape", "dtype", "page"),
+    [((9, 3, 64), torch.float16, 16), ((8, 2, 128), torch.bfloat16, 16), ((6, 1, 256), torch.bfloat16, 48)],
+)
+class TestHopper:
+    """Its kernel copies runs of 16 keys, so the requests end at many places in a run, and in a tile."""
+
+    @pytest.fixture(autouse=True)
+    def hopper_only(self, monkeypatch, sms):
+        from dflash.ops.kernels import attention
+
+        if not attention.has_gluon(DEVICE):
+            pytest.skip("needs an H100 or H200")
+        monkeypatch.setattr(attention, "sm_count", lambda device: sms)
+        monkeypatch.delattr(attention, "attend")
+
+    @pytest.mark.parametrize("kind", ["causal", "whole block", "tree"])
+    def test_blocks(self, shape, dtype, page, kind):
+        spans = [(cached, 24) for cached in (0, 7, 104, 105, 1011)]
+        masks = {"causal": (causal, Mask()), "whole block": (lambda row, other: True, Mask(causal=False))}
+        sees, mask = masks.get(kind) or random_tree(24, len(spans))
+        assert_near(*attend(kernel(paged_attention), spans, shape, dtype, sees, mask, True, page), dtype)
+
+    def test_padded_chunks(self, shape, dtype, page):
+        spans = [(0, 150), (900, 1), (0, 0), (121, 40), (0, 1), (0, 0)]
+        got = attend(kernel(paged_attention), spans, shape, dtype, causal, Mask(), False, page, padding=9)
+        assert_near(*got, dtype)
+
+    def test_a_key_of_nan_reaches_only_the_rows_that_see_it(self, shape, dtype, page):
+        spans = [(3, 24), (700, 24)]
+        got, wanted = attend(kernel(paged_attention), spans, shape, dtype, causal, Mask(), True, page, poison=20)
+        sound = wanted.isfinite().all(1)
+        assert sound.tolist() == ([True] * 20 + [False] * 4) * 2
+        assert got[~sound].isnan().all()
+        assert_near(got[sound], wanted[sound], dtype)

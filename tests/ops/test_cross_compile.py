@@ -47,3 +47,12 @@ def test_too_much_shared_memory_is_a_fault():
     done = run("--cards 120 --dtypes bfloat16 --shapes smollm2 --kernels train.kernels._forward", smaller)
     assert done.returncode == 1
     assert re.search(r"sm_120: train.kernels._forward for smollm2 .* of shared memory, of 4,096", done.stderr)
+
+
+def test_hoppers_own_kernels_compile():
+    """The interpreter cannot run them, so this is all that checks them without that card."""
+    first = "first = lambda *given: list({one.kernel: one for one in record(*given)}.values())"
+    change = f"record = script['record']; {first}; script.update(record=first, VARIANTS=[{{}}], BATCHES=[1])"
+    done = run("--cards 90 --dtypes bfloat16 --shapes smollm2 --kernels hopper", change)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 2

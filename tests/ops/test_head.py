@@ -63,4 +63,4 @@ def test_only_a_batch_invariant_pass_needs_the_logits(monkeypatch, deterministic
     calls, logits = [], head.logits
     monkeypatch.setattr(head, "logits", lambda *given: calls.append(1) or logits(*given))
     kernel(head_argmax)(whole_numbers(3, 32), whole_numbers(40, 32), batch_invariant=deterministic)
-    assert len(calls) == (deterministic or not head._has_room(DEVICE))
+    assert len(calls) == (deterministic or not head.has_large_tiles(DEVICE))

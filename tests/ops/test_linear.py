@@ -45,3 +45,29 @@ def test_logits(rows, inputs, outputs):
 
 def test_a_narrow_product_is_split():
     assert len(kernel(project)(*operands(16, 1024, 128, False))) > 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16, 33, 128])
+@pytest.mark.parametrize(("inputs", "outputs"), [(576, 960), (9728, 2560), (2560, 12352), (4104, 5120), (1024, 17408)])
+def test_the_widths_of_real_models(rows, inputs, outputs):
+    """On Hopper these take splits of unequal length, stages that are used again, and up to three programs an SM."""
+    x, weight, bias = operands(rows, inputs, 2 * outputs, True)
+    plain = x, weight[:outputs], bias[:outputs]
+    assert_near(kernel(project)(*plain).sum(0), exact(project, *plain)[0], HALF)
+    assert_near(kernel(gated_project)(x, weight, bias), exact(gated_project, x, weight, bias), HALF)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "sms", "whole"), [(250, 312, 5, 5), (250, 312, 3, 6), (2200, 136, 8, 32)], ids=str
+)
+def test_many_rows_get_their_gate_in_the_gemm(monkeypatch, rows, width, sms, whole):
+    """With a last wave of half tiles, without one, and with a second, shorter band of rows."""
+    from dflash.ops.kernels import gated_gemm
+
+    x, weight, _ = operands(rows, 72, 2 * width, False)
+    if not gated_gemm.has_large_tiles(x.device):
+        pytest.skip("this card has too little shared memory")
+    monkeypatch.setattr(gated_gemm, "sm_count", lambda device: sms)
+    assert gated_gemm.count_tiles(x, weight)[0] == whole
+    assert_near(gated_gemm.gated_gemm(x, weight), exact(gated_project, x, weight, None), HALF)

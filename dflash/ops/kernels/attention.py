@@ -5,6 +5,7 @@ FlashDecoding), and a second kernel merges their results.
 """
 
 import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,8 +14,17 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.attention import Mask
-from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, shared_bytes, sm_count
-from dflash.ops.kernels.ragged import ragged_tile
+from dflash.ops.kernels.attention_tile import locate_queries
+from dflash.ops.kernels.launch import (
+    cdiv,
+    has_gluon,
+    has_large_tiles,
+    next_power_of_2,
+    pdl_options,
+    pdl_release_and_wait,
+    pdl_wait,
+    sm_count,
+)
 
 MAX_SPLITS = 16
 FIXED_SPLITS = 8  # a batch-invariant pass cannot let the batch choose the number of splits
@@ -54,17 +64,9 @@ def _attend(
     WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
     WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, UNMASKED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`tiles_each` is 0 where the requests' rows differ in number."""
     pdl_wait(PDL)
-    number = tl.num_programs(0) // KV_HEADS - 1 - tl.program_id(0) // KV_HEADS  # tiles with most keys start first
-    if tiles_each > 0:
-        request, tile = number // tiles_each, number % tiles_each
-    else:
-        request, tile = ragged_tile(starts, requests, number, GROUP, BM)
-    first, kv_head, split = tile * BM, tl.program_id(0) % KV_HEADS, tl.program_id(1)
-    start = tl.load(starts + request)
-    count = (tl.load(starts + request + 1) - start).to(tl.int32)
-    slot = tl.load(slots + request)
+    kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
+    slot, first, start, count = locate_queries(slots, starts, requests, tiles_each, KV_HEADS, GROUP, BM)
     if first >= count * GROUP:
         return
     cached = tl.load(lengths + slot).to(tl.int32)
@@ -128,18 +130,27 @@ def _attend(
     tl.store(out + place[:, None] * DIM + d, acc / mass[:, None], real[:, None] & (d < DIM))
 
 
-@triton.jit
-def _merge(parts, lse, out, DIM: tl.constexpr, SPLITS: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr):
-    """One program for each head of each row. A split that saw no key wrote nothing but an `lse` of -inf."""
-    pdl_wait(PDL)
-    head = tl.program_id(0).to(tl.int64)
-    place = head * SPLITS + tl.arange(0, SPLITS)
-    d = tl.arange(0, BD)
-    logs = tl.load(lse + place)
-    part = tl.load(parts + place[:, None] * DIM + d[None, :], d[None, :] < DIM, other=0.0).to(tl.float32)
-    part = tl.where((logs == float("-inf"))[:, None], 0.0, part)
-    weights = tl.exp2(logs - tl.max(logs))
-    tl.store(out + head * DIM + d, tl.sum(part * weights[:, None], 0) / tl.sum(weights), d < DIM)
+@triton.jit(do_not_specialize=["heads"])
+def _merge(
+    parts, lse, out, heads, DIM: tl.constexpr, SPLITS: tl.constexpr, BH: tl.constexpr, BD: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """`heads` counts over all rows. A split that saw no key has an `lse` of -inf, and wrote no result."""
+    d = tl.arange(0, BD)[None, :]
+    head = tl.program_id(0).to(tl.int64) * BH + tl.arange(0, BH)[:, None]
+    inside = (head < heads) & (d < DIM)
+    lse += tl.minimum(head, heads - 1) * SPLITS
+    pdl_release_and_wait(PDL)  # so that the output projection loads its weights during attention
+    top = tl.load(lse)
+    for split in tl.static_range(1, SPLITS):
+        top = tl.maximum(top, tl.load(lse + split))
+    mass, acc = tl.zeros((BH, 1), tl.float32), tl.zeros((BH, BD), tl.float32)
+    for split in tl.static_range(SPLITS):
+        weight = tl.exp2(tl.load(lse + split) - top)
+        part = tl.load(parts + (head * SPLITS + split) * DIM + d, inside & (weight > 0), other=0.0)
+        mass += weight
+        acc += part.to(tl.float32) * weight
+    tl.store(out + head * DIM + d, acc / mass, inside)
 
 
 def _tiling(q: Tensor, kv_heads: int, rows: Rows) -> dict[str, int]:
@@ -159,47 +170,96 @@ def _tiling(q: Tensor, kv_heads: int, rows: Rows) -> dict[str, int]:
     if not wide and not rows.uniform and large_tiles >= 1.5 * sm_count(q.device):
         # With so few registers two programs share an SM, and one's softmax runs beside the other's GEMMs.
         return {"BM": 128, "BN": 64, "num_stages": 2, "num_warps": 8, "maxnreg": 128}
-    if wide and not rows.uniform and large_tiles >= 0.75 * sm_count(q.device) and shared_bytes(q.device) > 192 * 1024:
+    if wide and not rows.uniform and large_tiles >= 0.75 * sm_count(q.device) and has_large_tiles(q.device):
         return {"BM": 128, "BN": 64, "num_stages": 2, "num_warps": 8}
     return usual | {"BM": 64, "num_stages": 2} if wide and lanes > 32 else usual
 
 
-def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
-    """Returns the result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
-    (count, heads, dim), kv_heads, requests, layout = q.shape, cache.shape[2], len(rows.slots), rows.layout
-    tiling = _tiling(q, kv_heads, rows)
-    lanes, tile = rows.max_rows * heads // kv_heads, tiling["BM"]
-    tiles_each = cdiv(lanes, tile) if rows.uniform else 0
+class _Plan(NamedTuple):
+    """What both kernels are launched with, and the buffers that they fill."""
+
+    grid: tuple[int, int]
+    arguments: tuple[Any, ...]
+    constants: dict[str, int]
+    parts: Tensor
+    lse: Tensor | None
+
+
+def _plan(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, tile: int, programs: int, in_parts: bool = False) -> _Plan:
+    """Splits the keys so that there are at most as many programs as fill the GPU, which is `programs`."""
+    (count, heads, dim), kv_heads, requests = q.shape, cache.shape[2], len(rows.slots)
+    tiles_each = cdiv(rows.max_rows * heads // kv_heads, tile) if rows.uniform else 0
     tiles = requests * tiles_each or cdiv(count * heads // kv_heads, tile)
     spare = 0 if rows.uniform else requests - 1  # a request may end inside a tile
-    room = 2 * sm_count(q.device) // (tiles * kv_heads)
+    room = programs // (tiles * kv_heads)
     splits = min(MAX_SPLITS, next_power_of_2(room + 1) // 2) if room else 1
-    if tile == 128:  # there are enough of these, and merging so many rows would cost more than it gains
-        splits = 1
     splits = FIXED_SPLITS if rows.batch_invariant else splits
 
     lse = q.new_empty(count, heads, splits, dtype=torch.float32) if splits > 1 or in_parts else None
     dtype = torch.float32 if in_parts else q.dtype
     parts = q.new_empty(count, heads * dim) if lse is None else q.new_empty(count, heads, splits, dim, dtype=dtype)
-    shared = {"DIM": dim, "SPLITS": splits, "BD": max(16, next_power_of_2(dim)), **pdl_options(q.device)}
-    shared |= {"WORLD": layout.world, "RANK": layout.rank, "INTERLEAVE": layout.interleave}
-    # Two loops could round differently, and which one takes a key depends on the chunks.
-    unmasked = shared["BD"] == dim and layout.world == 1 and not mask.window and not rows.batch_invariant
-    _attend[(tiles + spare) * kv_heads, splits](
-        q, cache[0], cache[1], parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
+    arguments = (
+        parts, lse, rows.slots, rows.starts, rows.lengths, rows.table, mask.ancestors,
         requests, tiles_each, rows.table.stride(0), dim**-0.5 * math.log2(math.e),
-        KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=rows.layout.kernel_page_size, CAUSAL=mask.causal,
-        WINDOW=mask.window or 0, UNMASKED=unmasked, **tiling, **shared,
     )  # fmt: skip
-    return parts, lse
+    constants = {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "DIM": dim, "PAGE": rows.layout.kernel_page_size}
+    constants |= {"CAUSAL": mask.causal, "SPLITS": splits}
+    return _Plan(((tiles + spare) * kv_heads, splits), arguments, constants, parts, lse)
+
+
+def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
+    """Returns the result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
+    tiling, layout, width = _tiling(q, cache.shape[2], rows), rows.layout, max(16, next_power_of_2(q.shape[2]))
+    # There are enough of the large tiles, and merging so many rows would cost more than it gains.
+    plan = _plan(q, cache, rows, mask, tiling["BM"], 0 if tiling["BM"] == 128 else 2 * sm_count(q.device), in_parts)
+    # Two loops could round differently, and which one takes a key depends on the chunks.
+    unmasked = width == q.shape[2] and layout.world == 1 and not mask.window and not rows.batch_invariant
+    _attend[plan.grid](
+        q, cache[0], cache[1], *plan.arguments,
+        BD=width, WORLD=layout.world, RANK=layout.rank, INTERLEAVE=layout.interleave, WINDOW=mask.window or 0,
+        UNMASKED=unmasked, **plan.constants, **tiling, **pdl_options(q.device),
+    )  # fmt: skip
+    return plan.parts, plan.lse
+
+
+def _suits_hopper(q: Tensor, rows: Rows, mask: Mask) -> bool:
+    plain = rows.layout.world == 1 and not mask.window and not rows.batch_invariant
+    fits_tma = q.element_size() == 2 and q.shape[2] in (64, 128, 256) and rows.layout.kernel_page_size % 16 == 0
+    return plain and fits_tma and has_gluon(q.device)
+
+
+def _attend_on_hopper(q: Tensor, cache: Tensor, rows: Rows, mask: Mask) -> tuple[Tensor, Tensor | None]:
+    from dflash.ops.kernels.hopper import attention as hopper
+
+    (count, heads, dim), sms = q.shape, sm_count(q.device)
+    large = rows.max_rows * heads // cache.shape[2] > 64 and count * heads // 128 >= 0.75 * sms
+    tiling = hopper.tiling(dim, large)
+    plan = _plan(q, cache, rows, mask, tiling["BM"], sms)
+    hopper._attend[plan.grid](q, *hopper.in_runs(cache), *plan.arguments, **plan.constants, **tiling, launch_pdl=True)
+    return plan.parts, plan.lse
 
 
 def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
-    parts, lse = attend(q, cache, rows, mask, in_parts=False)
+    if _suits_hopper(q, rows, mask):
+        parts, lse = _attend_on_hopper(q, cache, rows, mask)
+    else:
+        parts, lse = attend(q, cache, rows, mask, in_parts=False)
     if lse is None:
         return parts
     count, heads, splits, dim = parts.shape
-    out = q.new_empty(count, heads * dim)
-    sizes = {"DIM": dim, "SPLITS": splits, "BD": max(16, next_power_of_2(dim))}
-    _merge[(count * heads,)](parts, lse, out, num_warps=1, **sizes, **pdl_options(q.device))
+    out, width = q.new_empty(count, heads * dim), max(16, next_power_of_2(dim))
+    warps = 1 if count * heads <= 1024 else 4  # few heads wait on latency, and many on the launch of their programs
+    together = max(1, (128 if warps == 1 else 1024) // width)
+    _merge[(cdiv(count * heads, together),)](
+        parts,
+        lse,
+        out,
+        count * heads,
+        DIM=dim,
+        SPLITS=splits,
+        BH=together,
+        BD=width,
+        num_warps=warps,
+        **pdl_options(q.device),
+    )
     return out

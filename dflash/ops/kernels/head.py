@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, shared_bytes, sm_count
+from dflash.ops.kernels.launch import cdiv, has_large_tiles, next_power_of_2, pdl_options, pdl_wait, sm_count
 from dflash.ops.kernels.linear import Scales, logits
 from dflash.ops.kernels.sample import sample
 
@@ -47,14 +47,9 @@ def _row_best(maxima, ids, tokens, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL
     tl.store(tokens + row, tl.where(tl.abs(top) < float("inf"), token, -1))
 
 
-def _has_room(device: torch.device) -> bool:
-    """The largest tiles take 192 KiB of shared memory, which only the data-centre cards with TMA have."""
-    return shared_bytes(device) > 192 * 1024
-
-
 def fuses(operand: Tensor) -> bool:
     aligned = operand.shape[1] * operand.element_size() % 16 == 0 and operand.data_ptr() % 16 == 0
-    return operand.dtype != torch.float32 and aligned and _has_room(operand.device)
+    return operand.dtype != torch.float32 and aligned and has_large_tiles(operand.device)
 
 
 def _tiling(rows: int, item_bytes: int) -> dict[str, int]:

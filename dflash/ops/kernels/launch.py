@@ -13,12 +13,20 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 def pdl_wait(PDL: tl.constexpr):
     """Waits for the kernel before, then lets the next one start up.
 
-    Under PDL a kernel may begin while the one before it runs. Every program must call this before it
-    touches anything but weights, and before any early return.
+    Under PDL a kernel may begin while the one before it runs, but only when all earlier ones have ended. So a program
+    calls this before it touches what that one reads or writes, before it writes new storage, and before it returns.
     """
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_release_and_wait(PDL: tl.constexpr):
+    """Lets the next kernel start up before the one before this has ended. That next one may read only weights early."""
+    if PDL:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 class Card(NamedTuple):
@@ -52,6 +60,22 @@ def sm_count(device: torch.device) -> int:
 
 def shared_bytes(device: torch.device) -> int:
     return card_of(device).shared_bytes
+
+
+def has_large_tiles(device: torch.device) -> bool:
+    """Tells whether a program can have 192 KiB of shared memory, as on the data-centre cards that have TMA."""
+    return card_of(device).shared_bytes > 192 * 1024
+
+
+def has_gluon(device: torch.device) -> bool:
+    """Tells whether the kernels in `hopper` run. Gluon changes with each Triton, so they need one that they ran on."""
+    return card_of(device).capability == 90 and triton.__version__.startswith(("3.6.", "3.7."))
+
+
+def fits_tma(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Tells whether a GEMM's operands have one 16-bit type, and rows that TMA can read."""
+    aligned = all(one.is_contiguous() and one.data_ptr() % 16 == 0 for one in (x, weight)) and x.shape[1] % 8 == 0
+    return aligned and x.dtype == weight.dtype and x.element_size() == 2
 
 
 def cdiv(size: int, block: int) -> int:

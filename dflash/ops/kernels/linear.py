@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait, sm_count
+from dflash.ops.kernels import gated_gemm
+from dflash.ops.kernels.launch import cdiv, fits_tma, has_gluon, next_power_of_2, pdl_options, pdl_wait, sm_count
 
 SKINNY_ROWS = 64
 TILE = 64  # outputs for each program
@@ -107,7 +108,20 @@ def launch_gemm(
     return out
 
 
+def _on_hopper(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor | None:
+    """Returns the result of Hopper's own kernel, if that takes these operands."""
+    if not (has_gluon(x.device) and fits_tma(x, weight)):
+        return None
+
+    from dflash.ops.kernels.hopper import linear as hopper
+
+    tiling = hopper.tiling_for(x, weight, gated) if 0 < len(x) <= hopper.MOST_ROWS else None
+    return tiling and hopper.gemm(x, weight, bias, gated, tiling)
+
+
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
+    if not batch_invariant and (partials := _on_hopper(x, weight, bias, gated=False)) is not None:
+        return partials
     if not _uses_own_gemm(x, weight, batch_invariant):
         return F.linear(x, weight, bias)[None]
     return launch_gemm(x, weight, bias, x.new_empty(split_k_factor(weight), len(x), len(weight), dtype=torch.float32))
@@ -115,8 +129,12 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: boo
 
 def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
     width = len(weight) // 2
+    if not batch_invariant and (gated := _on_hopper(x, weight, bias, gated=True)) is not None:
+        return gated[0]
     if _uses_own_gemm(x, weight, batch_invariant):
         return launch_gemm(x, weight, bias, x.new_empty(1, len(x), width), gated=True)[0]
+    if bias is None and gated_gemm.pays(x, weight):
+        return gated_gemm.gated_gemm(x, weight)
     return gate(F.linear(x, weight, bias))
 
 

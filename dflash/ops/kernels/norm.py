@@ -40,6 +40,6 @@ def add_norm(
     _add_norm[(rows,)](
         partials.contiguous(), residual, weight, normed, stream, rows * width, eps, offset,
         WIDTH=width, BLOCK=next_power_of_2(width), SPLITS=splits,
-        num_warps=min(16, max(1, next_power_of_2(width) // 256)), **pdl_options(weight.device),
+        num_warps=min(8, max(1, next_power_of_2(width) // 256)), **pdl_options(weight.device),
     )  # fmt: skip
     return normed, stream
