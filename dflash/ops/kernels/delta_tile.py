@@ -1,26 +1,43 @@
 """The arithmetic of Gated DeltaNet for one value head and one tile of rows.
 
-GEMMs take their operands in the model's dtype and sum in float32. The matrix is always the left operand, since
-that side must be wide: so values, updates and outputs have a row's channels down a column.
+GEMMs take their operands in the model's dtype and sum in float32. The matrix is always the left operand, since that
+side must be wide and can stay in registers. So updates and reads have a row's channels down a column.
 """
 
 import triton
 import triton.language as tl
 
 from dflash.ops.kernels.norm import load_partials
-
-TILE = tl.constexpr(16)
-
-
-@triton.jit
-def _dot(a, b):
-    return tl.dot(a, b, input_precision="ieee")
+from dflash.ops.kernels.ragged import ragged_tile
 
 
 @triton.jit
-def store_rows(at, x, row, stop, DIM, STRIDE):
+def cells(index, ROWS, COLUMNS):
+    """Returns the offsets of matrix number `index` in an array of such."""
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    return index.to(tl.int64) * (ROWS * COLUMNS) + row * COLUMNS + column
+
+
+@triton.jit
+def store_rows(at, x, row, stop, dim, STRIDE):
     d = tl.arange(0, x.shape[1])[None, :]
-    tl.store(at + row * STRIDE + d, x, (row < stop) & (d < DIM))
+    tl.store(at + row * STRIDE + d, x, (row < stop) & (d < dim))
+
+
+@triton.jit
+def locate_tile(starts, requests, each, number, ROWS):
+    """Returns a tile's request, its first row in that request, and the request's start and count of rows.
+
+    Without `starts`, every request has `each` rows.
+    """
+    if starts is None:
+        request, tile = number // tl.cdiv(each, ROWS), number % tl.cdiv(each, ROWS)
+        start, count = request.to(tl.int64) * each, each
+    else:
+        request, tile = ragged_tile(starts, requests, number, 1, ROWS)
+        start = tl.load(starts + request)
+        count = (tl.load(starts + request + 1) - start).to(tl.int32)
+    return request, tile * ROWS, start, count
 
 
 @triton.jit
@@ -40,51 +57,35 @@ def next_save(mark_positions, mark_states, slot, length, own, count, done, serve
 
 @triton.jit
 def conv_inputs(column, tail, row, inside, split_stride, WIDTH, HEAD, CONV, SPLITS):
-    """The convolution's inputs at a request's rows `row`, rounded as a tail holds them. Rows below 0 are its tail."""
+    """Loads the convolution's inputs at a request's rows `row`. Rows below 0 are its tail, or without one zeros."""
     x = load_partials(column + row.to(tl.int64) * WIDTH, split_stride, inside & (row >= 0), SPLITS)
-    old = tl.load(tail + (row + CONV - 1) * HEAD, inside & (row < 0), other=0.0)
-    return tl.where(row >= 0, x.to(old.dtype), old)
+    if tail is not None:
+        x += tl.load(tail + (row + CONV - 1) * HEAD, inside & (row < 0), other=0.0).to(tl.float32)
+    return x
 
 
 @triton.jit
-def convolve(projected, conv, tail, row, stop, split_stride, DIM, BLOCK, WIDTH, HEAD, CHANNELS, CONV, SPLITS):
-    """`DIM` channels from where the pointers stand. Returns the result and the rows' own inputs."""
-    d = tl.arange(0, BLOCK)[None, :] + 0 * row
-    inside = (row < stop) & (d < DIM)
-    mixed = tl.zeros((row.shape[0], BLOCK), tl.float32)
-    for tap in tl.static_range(CONV):
-        x = conv_inputs(projected + d, tail + d, row + tap + 1 - CONV, inside, split_stride, WIDTH, HEAD, CONV, SPLITS)
-        mixed += x.to(tl.float32) * tl.load(conv + tap * CHANNELS + d, d < DIM, other=0.0).to(tl.float32)
-    return mixed * tl.sigmoid(mixed), x
+def run_tile(matrix, mixed, solvers, scores, decays, number, head, part, KEY_HEADS, HEADS, ROWS):
+    """Runs a solved tile on the value channels from `part` of a head's matrix, which it leaves as it is.
 
-
-@triton.jit
-def inverse_of_unit_triangle(strict, PRECISION: tl.constexpr):
-    """Inverts the identity plus a strict triangle, by joining diagonal blocks in pairs: a series would cancel."""
-    apart = tl.arange(0, strict.shape[0])[:, None] ^ tl.arange(0, strict.shape[0])[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -strict, 0.0))
-    for level in tl.static_range(1, 6):
-        if 1 << level < strict.shape[0]:
-            joined = tl.dot(inverse, tl.where(apart >> level == 1, strict, 0.0), input_precision=PRECISION)
-            inverse -= tl.dot(joined, inverse, input_precision=PRECISION)
-    return inverse
-
-
-@triton.jit
-def delta_rule(matrix, q, k, v, beta, g):
-    """A tile's `S q` and `u`, both `[value channels, rows]`. All its inputs are finite."""
-    j, i = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
-    decayed = tl.cumsum(g, 0)
-    between = tl.exp(tl.where(j <= i, decayed[None, :] - decayed[:, None], float("-inf")))
-    solver = inverse_of_unit_triangle(tl.where(j < i, _dot(k, tl.trans(k)) * between * beta[None, :], 0.0), "ieee")
+    Returns the rows' reads `S q` and updates `u`, both `[value channels, rows]`, their keys and their summed decays.
+    """
+    BD: tl.constexpr = matrix.shape[1]
+    key_head, first, own = head // (HEADS // KEY_HEADS), number * (2 * KEY_HEADS + HEADS), number * HEADS + head
+    q = tl.load(mixed + cells(first + key_head, ROWS, BD))
+    k = tl.load(mixed + cells(first + KEY_HEADS + key_head, ROWS, BD))
+    channel, row = part + tl.arange(0, matrix.shape[0])[None, :], tl.arange(0, ROWS)
+    v = tl.load(mixed + (first + 2 * KEY_HEADS + head).to(tl.int64) * (ROWS * BD) + row[:, None] * BD + channel)
+    decayed = tl.load(decays + own.to(tl.int64) * (2 * ROWS) + row)
     rounded, left = matrix.to(k.dtype), tl.exp(decayed)[None, :]
-    errors = (tl.trans(v) - left * _dot(rounded, tl.trans(k))) * beta[None, :]
-    u = _dot(errors.to(k.dtype), solver.to(k.dtype)).to(k.dtype)
-    return left * _dot(rounded, tl.trans(q)) + _dot(u, (_dot(k, tl.trans(q)) * between).to(k.dtype)), u
+    errors = tl.trans(v) - tl.where(left == left, left, 0.0) * tl.dot(rounded, tl.trans(k), input_precision="ieee")
+    read = left * tl.dot(rounded, tl.trans(q), input_precision="ieee")
+    u = tl.dot(errors.to(k.dtype), tl.load(solvers + cells(own, ROWS, ROWS)), input_precision="ieee").to(k.dtype)
+    return tl.dot(u, tl.load(scores + cells(own, ROWS, ROWS)), read, input_precision="ieee"), u, k, decayed
 
 
 @triton.jit
-def advanced(matrix, k, u, g):
-    whole = tl.sum(g)
-    faded = u * tl.exp(whole - tl.cumsum(g, 0))[None, :]
+def advanced(matrix, k, u, decayed, whole):
+    """Applies a tile's rows. Their decays sum to `whole`, and a row whose `decayed` is infinity is left out."""
+    faded = u * tl.exp(whole - decayed)[None, :]
     return tl.dot(faded.to(k.dtype), k, matrix * tl.exp(whole), input_precision="ieee")
