@@ -63,7 +63,7 @@ def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> 
     addresses, seen = rows.shared[mask, max_keys]
     k, v = cache.index_select(1, addresses).view(2, batch, -1, kv_heads, dim).transpose(2, 3).float()
     queries = q.view(batch, count, kv_heads, -1).transpose(1, 2).reshape(batch, kv_heads, -1, dim).float()
-    scores = (queries * dim**-0.5 @ k.mT).view(batch, kv_heads, count, -1, k.shape[2])
+    scores = (queries * dim**-0.5 @ k.mT).unflatten(2, (count, -1))
     weights = scores.where(seen, -torch.inf).softmax(-1)
     out = (weights.flatten(2, 3) @ v).view(batch, kv_heads, count, -1)
     return out.transpose(1, 2).reshape(batch * count, -1).to(q.dtype)
