@@ -1,6 +1,6 @@
 """A paged KV cache on the device, with its page table and lengths, and the view that one forward pass has of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,11 +34,21 @@ class PagedView:
 
     def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         """Writes the rows' K/V, and returns their queries."""
-        return rope_and_cache(qkv, spec, self.cache.pool[layer], self.addresses, self.batch_invariant)
+        return rope_and_cache(qkv, spec, self.cache.pool[layer], self.addresses)
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         queries = self.store(layer, qkv, spec)
         return paged_attention(queries, self.cache.pool[layer], self.rows, self.mask, self.max_keys)
+
+    def of_last_rows(self) -> "PagedView":
+        """Returns the view of each request's last row alone, for which the rows before it count as cached."""
+        slots, starts = self.rows.slots, self.rows.starts
+        counts, last = starts.diff(), starts[1:] - 1
+        lengths = self.rows.lengths.index_add(0, slots, (counts - 1).clamp(min=0))
+        each = torch.arange(len(starts), device=starts.device)
+        rows = replace(self.rows, starts=each, lengths=lengths, max_rows=1, uniform=True)
+        addresses = self.addresses[last].where(counts > 0, -1)
+        return replace(self, rows=rows, positions=self.positions[last], addresses=addresses)
 
     def recur(self, layer: int, projected: Tensor, weights: DeltaWeights) -> Tensor:
         assert self.recurrent is not None

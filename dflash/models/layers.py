@@ -24,6 +24,11 @@ class View(Protocol):
         """Maps a layer's QKV projection, as split-K partials, to `[rows, heads * head_dim]`."""
 
 
+class CachingView(View, Protocol):
+    def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
+        """Writes the rows' K/V to the cache."""
+
+
 class HybridView(View, Protocol):
     """The view of a target that has recurrent layers."""
 
@@ -160,3 +165,10 @@ class DecoderLayer(nn.Module):
         mixed = self.linear_attn(x, view) if self.linear_attn else self.self_attn(x, rotation, view)
         x, residual = self.post_attention_layernorm(mixed, entering)
         return self.mlp(x, view.batch_invariant), residual, entering
+
+    def cache_only(self, branch: Tensor, residual: Tensor | None, rotation: Rotation, view: CachingView) -> Tensor:
+        """Writes the rows' K/V and does nothing more. Returns the sum that came in."""
+        x, entering = self.input_layernorm(branch, residual)
+        attention = self.self_attn
+        view.store(attention.index, attention.qkv_proj(x, view.batch_invariant), attention.head_spec(rotation))
+        return entering

@@ -1,16 +1,25 @@
 """The model whose output the user gets."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from dflash.models.layers import DecoderLayer, Norm, View
+from dflash.models.layers import CachingView, DecoderLayer, Norm, View
 from dflash.models.linear import Linear
 from dflash.models.spec import ModelSpec
 from dflash.ops.dispatch import drafter_dtype
 
 _FIRST_NORM = "layers.0.input_layernorm.weight"
+
+
+class WantedRows(NamedTuple):
+    """The only rows of a pass whose final hidden states are used, as in prefill."""
+
+    rows: Tensor
+    view: View  # of those rows alone
+    whole: CachingView  # of the pass
 
 
 class Target(nn.Module):
@@ -48,19 +57,33 @@ class Target(nn.Module):
     def argmax(self, hidden: Tensor, batch_invariant: bool = False) -> Tensor:
         return self.head.argmax(hidden.to(self.dtype), batch_invariant)
 
-    def forward(self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = ()) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, view: View, taps: Sequence[int] = (), wanted: WantedRows | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Maps `[rows]` to the final hidden states `[rows, hidden]` and the features `[rows, len(taps) * hidden]`.
 
-        Tap `i` is the output of layer `i`; that of the last layer is taken after the final norm.
+        Tap `i` is the output of layer `i`; that of the last layer is taken after the final norm. With `wanted`, there
+        are hidden states for those rows alone, and where it can the last layer only caches the others.
         """
         rotation = self.spec.rope.at(positions)
         branch, residual = self.embed(tokens)[None], None
-        outputs = {}
+        outputs, last = {}, len(self.layers) - 1
+        skips = wanted is not None and last not in taps and last not in self.spec.recurrent
         for index, layer in enumerate(self.layers):
-            branch, residual, entering = layer(branch, residual, rotation, view)
+            if wanted and skips and index == last:
+                assert isinstance(layer, DecoderLayer)
+                entering = layer.cache_only(branch, residual, rotation, wanted.whole)
+                rotation = self.spec.rope.at(positions[wanted.rows])
+                branch, residual, _ = layer(entering[None, wanted.rows], None, rotation, wanted.view)
+            else:
+                branch, residual, entering = layer(branch, residual, rotation, view)
             if index - 1 in taps:
                 outputs[index - 1] = entering
         hidden, _ = self.norm(branch, residual)
-        outputs[len(self.layers) - 1] = hidden
-        features = torch.cat([outputs[tap] for tap in taps], dim=-1) if taps else hidden[:, :0]
+        outputs[last] = hidden
+        features = hidden.new_empty(len(tokens), 0)
+        if taps:
+            features = torch.cat([outputs[tap] for tap in taps], dim=-1)
+        if wanted and not skips:
+            hidden = hidden[wanted.rows]
         return hidden, features.to(drafter_dtype(self.dtype, tokens.device))

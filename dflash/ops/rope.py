@@ -69,9 +69,7 @@ def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -
 
 
 @op
-def rope_and_cache(
-    qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor, batch_invariant: bool = False
-) -> Tensor:
+def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
     """Writes each row's K and V to `cache` `[2, tokens, kv_heads, head_dim]` and returns the queries.
 
     A row with address -1 is skipped; address 0, which is scratch, may then keep what it held.

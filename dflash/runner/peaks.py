@@ -91,7 +91,7 @@ def _pass_bytes(config: ResolvedConfig, rows: int, sampled_rows: int) -> int:
     if spec.quantization or config.options.quantization:  # a large GEMM's input in FP8, or a part of its weight
         widest = max(spec.intermediate_size, spec.heads * spec.head_dim)
         in_a_layer += widest + min(SCRATCH_BYTES, 2 * widest * normed) // rows
-    joining_taps = (2 * taps + 3) * stream + (taps + 2) * normed
+    joining_taps = (2 * taps + 1) * stream + taps * normed + sampled_rows * 2 * (stream + normed) // rows
     logits = 4 * spec.vocab_size * min(2 * sampled_rows, HEAD_ROWS)  # with penalties and logprobs there are two copies
     if config.options.tensor_parallel > 1:  # the all-gather's result is copied into the order of the vocabulary
         logits *= 2

@@ -14,7 +14,7 @@ from dflash.cache.batch import ForwardBatch
 from dflash.cache.paged import PagedCache, PagedView
 from dflash.cache.recurrent import RecurrentCache
 from dflash.cache.slots import SlotTable
-from dflash.models.target import Target
+from dflash.models.target import Target, WantedRows
 from dflash.ops.accept import accept
 from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import TokenHistory
@@ -42,7 +42,7 @@ class TargetOutput(NamedTuple):
     batch: ForwardBatch
     view: PagedView
     positions: Tensor  # [rows]
-    hidden: Tensor  # [rows, hidden]
+    hidden: Tensor  # [rows, hidden]; in prefill, only each request's last row
     features: Tensor  # [rows, taps * hidden]
 
 
@@ -77,7 +77,8 @@ class ModelStep:
         if self.recurrent:
             view = replace(view, recurrent=self.recurrent.view(view.rows))
         positions = tree.positions(view.positions) if tree else view.positions
-        hidden, features = self.target(tokens, positions, view, self.taps)
+        wanted = None if batch.uniform else WantedRows(batch.starts[1:] - 1, view.of_last_rows(), view)
+        hidden, features = self.target(tokens, positions, view, self.taps, wanted)
         return TargetOutput(batch, view, positions, hidden, features)
 
     def sample_and_commit(self, output: TargetOutput, proposal: Proposal, needs: SamplingNeeds) -> StepResult[Tensor]:
@@ -116,7 +117,7 @@ class ModelStep:
         """
         output = self.forward(batch, tokens)
         last, counts = batch.starts[1:] - 1, batch.starts.diff()
-        choices = self.choose(batch, output.hidden[last], output.positions[last], needs)
+        choices = self.choose(batch, output.hidden, output.positions[last], needs)
         output.view.commit(None, counts)
         if self.history:
             self.history.tokens[output.view.addresses] = tokens

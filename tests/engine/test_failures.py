@@ -66,8 +66,8 @@ def test_an_interrupt_at_any_line_of_the_host_loses_nothing(pair):
 def failing(monkeypatch, error, when):
     forward = Target.forward
 
-    def fail(self, tokens, positions, view, taps=()):
-        result = forward(self, tokens, positions, view, taps)
+    def fail(self, tokens, positions, view, *rest):
+        result = forward(self, tokens, positions, view, *rest)
         if when(view.rows):
             raise error
         return result

@@ -17,10 +17,10 @@ def poison_position(monkeypatch, position):
     """The target's input is NaN at one position, which only the first prompt reaches."""
     forward, embed = Target.forward, Target.embed
 
-    def poisoned(self, tokens, positions, view, taps=()):
+    def poisoned(self, tokens, positions, view, *rest):
         self.embed = lambda tokens: embed(self, tokens).where(positions[:, None] != position, torch.nan)
         try:
-            return forward(self, tokens, positions, view, taps)
+            return forward(self, tokens, positions, view, *rest)
         finally:
             del self.embed
 
@@ -45,12 +45,12 @@ def test_nan_in_a_rejected_row_is_harmless(pair, monkeypatch):
     tokens = plain(pair.target, PROMPTS[0], 20)
     forward = Target.forward
 
-    def poisoned(self, ids, positions, view, taps=()):
+    def poisoned(self, ids, positions, view, *rest):
         embeddings = Target.embed(self, ids)
         if view.rows.uniform:
             embeddings[2:] = torch.nan
         self.embed = lambda _: embeddings
-        return forward(self, ids, positions, view, taps)
+        return forward(self, ids, positions, view, *rest)
 
     monkeypatch.setattr(Target, "forward", poisoned)
     (out,) = pair.engine(ScriptedProposer(PROMPTS[0] + tokens, [1])).generate(

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from dflash import SamplingParams
+from dflash.cache.batch import ForwardBatch
 from dflash.config import EngineOptions
 from dflash.engine.resolve import resolve
+from dflash.models.views import run_target
 from dflash.parallel.mesh import SINGLE
 from dflash.request import SamplingNeeds
 from dflash.runner.runner import build_step
@@ -98,3 +100,22 @@ def test_the_host_never_waits_while_it_launches(pair):
         assert traces(engine.generate(PROMPTS, MIXED)) == wanted
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(("taps", "last_layer_rows"), [((0, 1), 3), ((0, 2), 16)])
+def test_prefill_runs_an_untapped_last_layer_on_the_last_rows_alone(pair, taps, last_layer_rows):
+    """Two requests and one that pads. Their hidden states and features are those of the whole sequences."""
+    loaded = pair.engine().pair
+    config = resolve(EngineOptions(), loaded.target.spec, loaded.drafter.spec, torch.float32, loaded.device)
+    step, _ = build_step(loaded, config, config.cache_planner().plan(2**24), SINGLE, 4)
+    step.taps, seen = taps, []
+    slots, starts = torch.tensor([0, 1, step.slot_table.dummy_slot]), torch.tensor([0, 9, 14, 14])
+    step.kv_cache.assign(slots[:2], torch.tensor([0, 0]), torch.tensor([1, 2]))
+    tokens = torch.tensor([*PROMPTS[0], *PROMPTS[2], 0, 0])
+    with torch.no_grad(), loaded.target.layers[-1].mlp.register_forward_pre_hook(lambda _, x: seen.append(len(x[0]))):
+        output = step.forward(ForwardBatch(slots, starts, 16, 16, False, 16), tokens)
+    assert seen == [last_layer_rows]
+    for request, rows in enumerate((slice(0, 9), slice(9, 14))):
+        hidden, features = run_target(loaded.target, tokens[None, rows], taps)
+        torch.testing.assert_close(output.hidden[request], hidden[-1], atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(output.features[rows], features, atol=1e-4, rtol=1e-4)

@@ -40,7 +40,7 @@ def shift_the_taps(monkeypatch, by=-1):
     """The target hands over the outputs of the neighbouring layers, whatever the drafter's config says."""
     forward = Target.forward
 
-    def shifted(self, tokens, positions, view, taps=()):
-        return forward(self, tokens, positions, view, [(tap + by) % len(self.layers) for tap in taps])
+    def shifted(self, tokens, positions, view, taps=(), wanted=None):
+        return forward(self, tokens, positions, view, [(tap + by) % len(self.layers) for tap in taps], wanted)
 
     monkeypatch.setattr(Target, "forward", shifted)

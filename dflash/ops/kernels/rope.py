@@ -28,75 +28,69 @@ def _cos_sin(rotation: Rotation) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _norm_scale(q_norm, k_norm, offset, is_q, d, in_head):
-    return offset + tl.where(is_q, tl.load(q_norm + d, in_head), tl.load(k_norm + d, in_head)).to(tl.float32)
+def _norm_scale(q_norm, k_norm, offset, is_q, d, inside):
+    return offset + tl.load(tl.where(is_q, q_norm, k_norm) + d, inside, other=0.0).to(tl.float32)
 
 
 @triton.jit
+def _is_finite(x, dtype):
+    return tl.abs(x.to(dtype).to(tl.float32)) < float("inf")
+
+
+@triton.jit(do_not_specialize=["rows"])
 def _rope_and_cache(
-    qkv, q_norm, k_norm, cosines, sines, addresses, q, keys, values, split_stride, row_stride, eps, offset,
-    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, GATED: tl.constexpr,
+    qkv, q_norm, k_norm, cosines, sines, addresses, q, keys, values, rows, split_stride, row_stride, eps, offset,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAIRS: tl.constexpr, GATED: tl.constexpr,
     SPLITS: tl.constexpr, LANES: tl.constexpr, HALF: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One program takes one row's K/V head. Its lanes are the head's `GROUP` queries, then its key, then its value."""
-    row = tl.program_id(0).to(tl.int64)
-    kv_head = tl.program_id(1)
-    lane = tl.arange(0, LANES)[:, None]
-    d = tl.arange(0, HALF)[None, :]
-    in_head = d < DIM // 2
+    """A lane takes one row's query head, or one of its keys together with that key's value."""
+    lane = tl.program_id(0) * LANES + tl.arange(0, LANES)[:, None]
+    row, head = (lane // (HEADS + KV_HEADS)).to(tl.int64), lane % (HEADS + KV_HEADS)
+    d = tl.arange(0, HALF)[None, :] + tl.zeros((LANES, 1), tl.int32)  # every load then has one layout
+    inside = (row < rows) & (d < DIM // 2)
     near, far = d, d + DIM // 2
     if 2 * PAIRS < DIM:  # the channels that stay are paired too, and turned by nothing
         near, far = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, d + PAIRS, far)
-    is_q, is_k, is_v = lane < GROUP, lane == GROUP, lane == GROUP + 1
-    head = tl.where(is_q, kv_head * GROUP + lane, lane * KV_HEADS + kv_head)
-    column = head
-    if GATED:
-        column += tl.where(is_q, head, KV_HEADS * GROUP)
-    inside = (lane < GROUP + 2) & in_head
+    is_q = head < HEADS
+    at = qkv + row * row_stride + (head + tl.minimum(head, HEADS) if GATED else head) * DIM
     pdl_wait(PDL)
-    address = tl.load(addresses + row)
-    cos = tl.load(cosines + row * PAIRS + d, d < PAIRS, other=1.0)
-    sin = tl.load(sines + row * PAIRS + d, d < PAIRS, other=0.0)
-    at = qkv + row * row_stride + column * DIM
-    raw_low = load_partials(at + near, split_stride, inside, SPLITS)
-    raw_high = load_partials(at + far, split_stride, inside, SPLITS)
+    address = tl.load(addresses + row, row < rows, other=-1)
+    cos = tl.load(cosines + row * PAIRS + d, inside & (d < PAIRS), other=1.0)
+    sin = tl.load(sines + row * PAIRS + d, inside & (d < PAIRS), other=0.0)
+    low = load_partials(at + near, split_stride, inside, SPLITS)
+    high = load_partials(at + far, split_stride, inside, SPLITS)
+    value_low = load_partials(at + KV_HEADS * DIM + near, split_stride, inside & ~is_q, SPLITS)
+    value_high = load_partials(at + KV_HEADS * DIM + far, split_stride, inside & ~is_q, SPLITS)
 
-    low, high = raw_low, raw_high
     if k_norm is not None:
         inverse = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
-        low *= inverse * _norm_scale(q_norm, k_norm, offset, is_q, near, in_head)
-        high *= inverse * _norm_scale(q_norm, k_norm, offset, is_q, far, in_head)
+        low *= inverse * _norm_scale(q_norm, k_norm, offset, is_q, near, inside)
+        high *= inverse * _norm_scale(q_norm, k_norm, offset, is_q, far, inside)
     low, high = low * cos - high * sin, high * cos + low * sin
 
-    if GROUP > 0:
-        q_at = q + (row * KV_HEADS * GROUP + head) * DIM
-        tl.store(q_at + near, low, is_q & in_head)
-        tl.store(q_at + far, high, is_q & in_head)
+    if HEADS > 0:
+        q_at = q + (row * HEADS + head) * DIM
+        tl.store(q_at + near, low, inside & is_q)
+        tl.store(q_at + far, high, inside & is_q)
 
-    size = tl.abs(raw_low.to(values.dtype.element_ty).to(tl.float32))
-    size += tl.abs(raw_high.to(values.dtype.element_ty).to(tl.float32))
-    finite = tl.sum((is_v & ~(size < float("inf"))).to(tl.int32)) == 0
-    place = (address * KV_HEADS + kv_head) * DIM + 0 * lane
-    write = d < tl.where(address >= 0, DIM // 2, 0)
-    tl.store(keys + place + near, tl.where(finite, low, float("nan")), is_k & write)
-    tl.store(keys + place + far, tl.where(finite, high, float("nan")), is_k & write)
-    tl.store(values + place + near, tl.where(finite, raw_low, 0.0), is_v & write)
-    tl.store(values + place + far, tl.where(finite, raw_high, 0.0), is_v & write)
+    dtype = values.dtype.element_ty
+    finite = tl.min((_is_finite(value_low, dtype) & _is_finite(value_high, dtype)).to(tl.int32), 1)[:, None] > 0
+    place, write = (address * KV_HEADS + head - HEADS) * DIM, inside & ~is_q & (address >= 0)
+    tl.store(keys + place + near, tl.where(finite, low, float("nan")), write)
+    tl.store(keys + place + far, tl.where(finite, high, float("nan")), write)
+    tl.store(values + place + near, tl.where(finite, value_low, 0.0), write)
+    tl.store(values + place + far, tl.where(finite, value_high, 0.0), write)
 
 
-def rope_and_cache(
-    qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor, batch_invariant: bool = False
-) -> Tensor:
-    splits, rows, _ = qkv.shape
-    group, rotation = spec.q_heads // spec.kv_heads, spec.rotation
-    warps = 4 if rows <= 64 or batch_invariant else 1  # few rows wait on latency, and many on the sums across warps
+def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+    (splits, rows, _), rotation, half = qkv.shape, spec.rotation, next_power_of_2(spec.head_dim // 2)
+    lanes = max(1, 512 // half)  # the same for any number of rows, which makes the norm's sums batch-invariant
     q = cache.new_empty(rows, spec.q_heads, spec.head_dim)
-    _rope_and_cache[rows, spec.kv_heads](
-        qkv, spec.q_norm, spec.k_norm, *_cos_sin(rotation), addresses, q if group else None,
-        cache[0], cache[1], qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset,
-        GROUP=group, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAIRS=len(rotation.frequencies), GATED=spec.gated,
-        SPLITS=splits, LANES=next_power_of_2(group + 2), HALF=next_power_of_2(spec.head_dim // 2),
-        num_warps=warps, **pdl_options(qkv.device),
+    _rope_and_cache[(cdiv(rows * (spec.q_heads + spec.kv_heads), lanes),)](
+        qkv, spec.q_norm, spec.k_norm, *_cos_sin(rotation), addresses, q if spec.q_heads else None,
+        cache[0], cache[1], rows, qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset,
+        HEADS=spec.q_heads, KV_HEADS=spec.kv_heads, DIM=spec.head_dim, PAIRS=len(rotation.frequencies),
+        GATED=spec.gated, SPLITS=splits, LANES=lanes, HALF=half, **pdl_options(qkv.device),
     )  # fmt: skip
     return q
 
