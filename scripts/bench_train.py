@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dflash.bench.shapes import shape_spec
+from dflash.bench.shapes import SMOLLM2, shape_spec
 from dflash.cli.script import run_script
 from dflash.config import EngineOptions
 from dflash.models.drafters.export import drafter_config
@@ -24,19 +24,6 @@ from dflash.train.batches import Batches, Example
 from dflash.train.learner import Learner, Speedups
 from dflash.train.recipe import first_weights
 from dflash.train.team import Team
-
-SMOLLM2 = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "rms_norm_eps": 1e-5,
-    "tie_word_embeddings": True,
-}
 
 
 class Case(NamedTuple):

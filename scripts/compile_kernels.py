@@ -30,7 +30,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from dflash import known
-from dflash.bench.shapes import FORMATS, SHAPE_NAMES, shape_configs
+from dflash.bench.shapes import FORMATS, SHAPE_NAMES, SMOLLM2, shape_configs
 from dflash.config import EngineOptions
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError
@@ -71,17 +71,6 @@ VARIANTS: tuple[dict[str, Any], ...] = (
 )
 BATCHES = (1, 32)
 PREFILLS = (PrefillSize(16, 1), PrefillSize(128, 8), PrefillSize(4096, 32))
-SMOLLM2 = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
 # After a colon, the format of the target's weights.
 SHAPES = ("smollm2", *SHAPE_NAMES)
 SHAPES += tuple(f"{shape}:{own}" for shape in ("smollm2", "qwen3.8-27b", "qwen3.6-35b-a3b") for own in FORMATS)

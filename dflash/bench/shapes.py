@@ -8,6 +8,18 @@ from dflash.models.drafters.spec import ARCHITECTURE, draft_spec
 from dflash.models.pair import PairSpec
 from dflash.models.spec import target_spec
 
+SMOLLM2 = {  # the default target, whose drafter ships with the package
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 _QWEN3 = {
     "model_type": "qwen3",
     "vocab_size": 151936,
