@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -17,6 +19,12 @@ from dflash.cli.app import main
 from tests.support import tiny
 from tests.support.families import write_family
 
+if not torch.cuda.is_available() and find_spec("triton"):
+    from tests.support import interpreter
+
+    interpreter.speed_up()
+
+gc.set_threshold(50_000)  # at the default of 700, collecting takes a twentieth of the time
 logging.disable_progress_bar()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -58,6 +66,10 @@ def pytest_pycollect_makemodule(module_path, parent):
     if parent.config.getoption("--require-gpu"):
         return ModuleThatMaySkip.from_parent(parent, path=module_path)
     return None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no full collection goes through what has been imported
 
 
 def pytest_runtest_setup(item):

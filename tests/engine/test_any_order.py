@@ -12,7 +12,7 @@ from hypothesis.stateful import run_state_machine_as_test as run_machine
 
 from dflash import SamplingParams
 from tests.support.cramped import with_room
-from tests.support.oracles import assert_idle, plain, preempt, solo
+from tests.support.oracles import assert_idle, plain, preempt, shared_solo
 from tests.support.scripted import ScriptedPolicy
 from tests.support.tiny import random_prompts
 
@@ -27,7 +27,7 @@ def test_any_order_of_events(any_pair, monkeypatch, speculation):
 
     @cache
     def unstopped(prompt):
-        (alone,) = solo(any_pair, [list(prompt)], SamplingParams(COUNT))
+        (alone,) = shared_solo(any_pair, [list(prompt)], SamplingParams(COUNT))
         assert alone[0] == plain(any_pair.target, list(prompt), COUNT)
         return alone
 

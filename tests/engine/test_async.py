@@ -14,7 +14,7 @@ from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
 from dflash.runner.runner import ModelRunner
 from dflash.runner.step import ModelStep
-from tests.support.oracles import assert_idle, solo, trace, traces
+from tests.support.oracles import assert_idle, shared_solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PROMPTS, PARAMS = random_prompts([9, 17, 5], seed=6), SamplingParams(max_tokens=20)
@@ -99,7 +99,7 @@ def test_tokenising_holds_up_neither_the_event_loop_nor_the_batch(pair, monkeypa
         release.set()
         return await slow
 
-    assert traces(run(pair, program)) == solo(pair, ["fff"], PARAMS)
+    assert traces(run(pair, program)) == shared_solo(pair, ["fff"], PARAMS)
 
 
 @pytest.mark.parametrize("ending", ["closed", "dropped", "read on"])
@@ -124,12 +124,12 @@ def test_a_stream_that_is_left_gives_up_its_slot(pair, ending):
         return traces(other)
 
     got = run(pair, program, max_batch=1)
-    assert got == solo(pair, PROMPTS[1::-1], [PARAMS, long])[: 1 + (ending == "read on")]
+    assert got == shared_solo(pair, PROMPTS[1::-1], [PARAMS, long])[: 1 + (ending == "read on")]
 
 
 def test_a_step_that_raises_fails_only_its_batch(pair, monkeypatch):
     errors, prefill = [torch.OutOfMemoryError(), ZeroDivisionError()], ModelStep.prefill
-    wanted = solo(pair, PROMPTS, PARAMS)
+    wanted = shared_solo(pair, PROMPTS, PARAMS)
 
     def failing(*arguments):
         if errors:
@@ -185,7 +185,7 @@ def test_a_listener_that_raises_keeps_no_other_from_its_pieces(pair, caplog):
 
 def test_the_callers_torch_modes_change_nothing(pair):
     with torch.inference_mode():
-        assert traces(run(pair, lambda engine: engine.generate(PROMPTS, PARAMS))) == solo(pair, PROMPTS, PARAMS)
+        assert traces(run(pair, lambda engine: engine.generate(PROMPTS, PARAMS))) == shared_solo(pair, PROMPTS, PARAMS)
     params = SamplingParams(5, logprobs=0)
     with torch.autocast("cpu", torch.bfloat16):
         under_autocast = pair.engine().generate(PROMPTS, params)

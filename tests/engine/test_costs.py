@@ -27,6 +27,11 @@ def test_streaming_tokens_without_text_is_linear(byte_pair, monkeypatch, token):
     decode = backend.decode
     monkeypatch.setattr(backend, "decode", lambda ids, **keys: decoded.append(len(ids)) or decode(ids, **keys))
     stream = engine.stream([1], SamplingParams(max_tokens=400, ignore_eos=True, stop="never"))
-    early, _, late = (lines_run(lambda: [next(stream) for _ in range(count)]) for count in (32, 320, 32))  # noqa: B023
-    assert late < 1.05 * early
+
+    def read(count=32):
+        return [next(stream) for _ in range(count)]
+
+    early = lines_run(read)
+    read(320)
+    assert lines_run(read) < 1.05 * early
     assert sum(decoded) < 4 * 400

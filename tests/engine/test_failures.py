@@ -1,6 +1,7 @@
 """An interrupt loses nothing, and a pass that raises fails only its own requests."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from dflash.cache.paged import PagedCache
 from dflash.eval import evaluate
 from dflash.models.target import Target
 from tests.support.lines import at_each_line
-from tests.support.oracles import assert_idle, drain, solo, trace, traces
+from tests.support.oracles import assert_idle, drain, shared_solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PROMPTS, PARAMS = random_prompts([9, 21, 5], seed=6), SamplingParams(max_tokens=20)
@@ -40,7 +41,7 @@ def test_an_interrupt_at_any_line_of_the_host_loses_nothing(pair):
             for step in range(60):
                 armed += [True] * (step == first_step)
                 try:
-                    with at_each_line(interrupt_once, HOST):
+                    with at_each_line(interrupt_once, HOST) if armed else nullcontext():
                         news = engine.step()
                 except KeyboardInterrupt:
                     interrupts += 1
@@ -76,7 +77,7 @@ def failing(monkeypatch, error, when):
 
 
 def test_a_prefill_that_runs_out_of_memory_spares_the_running_requests(any_pair, monkeypatch, caplog):
-    wanted, engine = solo(any_pair, PROMPTS, PARAMS), any_pair.engine()
+    wanted, engine = shared_solo(any_pair, PROMPTS, PARAMS), any_pair.engine()
     running = engine.add(PROMPTS[0], PARAMS)
     engine.step()
     with monkeypatch.context() as patch:
@@ -90,7 +91,7 @@ def test_a_prefill_that_runs_out_of_memory_spares_the_running_requests(any_pair,
 
 
 def test_a_step_that_runs_out_of_memory_fails_its_batch_and_keeps_their_tokens(any_pair, monkeypatch):
-    wanted, engine, steps = solo(any_pair, PROMPTS, PARAMS), any_pair.engine(max_batch=2), iter(range(1000))
+    wanted, engine, steps = shared_solo(any_pair, PROMPTS, PARAMS), any_pair.engine(max_batch=2), iter(range(1000))
     failing(monkeypatch, torch.OutOfMemoryError("none left"), lambda rows: rows.uniform and next(steps) == 2)
     *failed, queued = engine.generate(PROMPTS, PARAMS)
     for out, (tokens, emitted) in zip(failed, wanted, strict=False):
@@ -102,7 +103,7 @@ def test_a_step_that_runs_out_of_memory_fails_its_batch_and_keeps_their_tokens(a
 @pytest.mark.parametrize("where", ["in a pass", "between passes"])
 def test_any_other_exception_reaches_the_caller_and_loses_nothing(pair, monkeypatch, where):
     """It may be a signal handler's, such as a timeout."""
-    wanted, engine = solo(pair, PROMPTS, PARAMS), pair.engine()
+    wanted, engine = shared_solo(pair, PROMPTS, PARAMS), pair.engine()
     with monkeypatch.context() as patch:
         if where == "in a pass":
             failing(patch, ZeroDivisionError(), lambda rows: rows.uniform)
@@ -125,7 +126,7 @@ def test_eval_does_not_take_running_out_of_memory_for_a_result(pair, monkeypatch
 
 @pytest.mark.gpu
 def test_running_out_of_memory_inside_a_capture(pair, monkeypatch):
-    wanted, engine = solo(pair, PROMPTS, PARAMS), pair.engine(device="cuda")
+    wanted, engine = shared_solo(pair, PROMPTS, PARAMS), pair.engine(device="cuda")
     with monkeypatch.context() as patch:
 
         def too_much(rows):

@@ -11,7 +11,7 @@ import pytest
 from dflash import DFlashError, SamplingParams
 from dflash.models.target import Target
 from tests.support.lines import at_each_line
-from tests.support.oracles import assert_idle, drain, solo, trace, traces
+from tests.support.oracles import assert_idle, drain, shared_solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PROMPTS, PARAMS = random_prompts([9, 17, 5, 30, 12, 3], seed=6), SamplingParams(max_tokens=40)
@@ -31,7 +31,7 @@ def in_every_pass(monkeypatch, action):
 
 @DEVICES
 def test_six_threads_get_their_own_answers_from_shared_batches(pair, monkeypatch, device):
-    wanted, engine, rows = solo(pair, PROMPTS, PARAMS), pair.engine(device=device), []
+    wanted, engine, rows = shared_solo(pair, PROMPTS, PARAMS), pair.engine(device=device), []
     in_every_pass(monkeypatch, lambda tokens: rows.append(len(tokens)))
 
     async def main():
@@ -44,7 +44,7 @@ def test_six_threads_get_their_own_answers_from_shared_batches(pair, monkeypatch
 
 
 def test_threads_that_stream_step_and_ask_for_stats(pair):
-    wanted, engine = solo(pair, PROMPTS, PARAMS), pair.engine(max_batch=3)
+    wanted, engine = shared_solo(pair, PROMPTS, PARAMS), pair.engine(max_batch=3)
 
     def stream(prompt):
         *_, last = pieces = list(engine.stream(prompt, PARAMS))
@@ -77,7 +77,7 @@ def test_closing_tells_the_threads_that_wait(pair, monkeypatch):
 
 def test_a_stream_that_is_collected_in_the_middle_of_a_step_harms_nobody(pair):
     """The collector finds a running stream at each line of the host's step in turn."""
-    (wanted,), engine = solo(pair, PROMPTS[1:2], PARAMS), pair.engine()
+    (wanted,), engine = shared_solo(pair, PROMPTS[1:2], PARAMS), pair.engine()
     tried, garbage, done = set(), [], []
 
     def collect_once(frame):
@@ -112,7 +112,7 @@ def test_a_stream_that_is_collected_in_the_middle_of_a_step_harms_nobody(pair):
 @pytest.mark.parametrize("max_batch", [1, 4])
 def test_a_stream_that_nobody_reads_stops_and_can_go_on(pair, max_batch):
     long = SamplingParams(max_tokens=230)
-    wanted, engine = solo(pair, PROMPTS[:2], long), pair.engine(max_batch=max_batch)
+    wanted, engine = shared_solo(pair, PROMPTS[:2], long), pair.engine(max_batch=max_batch)
     stream = engine.stream(PROMPTS[0], long)
     next(stream)
     assert traces(engine.generate(PROMPTS[1:2], long)) == wanted[1:]  # with one slot, it has to take the stream's
@@ -137,11 +137,11 @@ def test_a_signal_handler_that_asks_for_stats_while_its_thread_waits_its_turn(pa
         assert stepping.wait(PATIENCE)
         with at_each_line(handler, "dflash.engine.turns"):
             engine.check_invariants()
-        assert traces(other.result(PATIENCE)) == solo(pair, PROMPTS[:1], PARAMS)
+        assert traces(other.result(PATIENCE)) == shared_solo(pair, PROMPTS[:1], PARAMS)
 
 
 def test_calls_from_inside_a_step_as_a_signal_handler_makes_them(pair, monkeypatch):
-    wanted, engine, passes, running = solo(pair, PROMPTS[:1], PARAMS), pair.engine(), iter(range(1000)), []
+    wanted, engine, passes, running = shared_solo(pair, PROMPTS[:1], PARAMS), pair.engine(), iter(range(1000)), []
     kept, victim = engine.add(PROMPTS[0], PARAMS), engine.add(PROMPTS[1], PARAMS)
 
     def handler(tokens):

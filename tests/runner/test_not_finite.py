@@ -6,7 +6,7 @@ import torch
 from dflash import SamplingParams
 from dflash.models.target import Target
 from dflash.speculation.dflash import DFlashProposer
-from tests.support.oracles import assert_idle, plain, solo, trace, traces
+from tests.support.oracles import assert_idle, plain, shared_solo, trace, traces
 from tests.support.scripted import ScriptedProposer
 from tests.support.tiny import random_prompts
 
@@ -31,7 +31,7 @@ def poison_position(monkeypatch, position):
 @pytest.mark.parametrize(("position", "good"), [(28, 0), (30, 1), (35, 6)])
 def test_nan_in_the_target_ends_that_request_alone(pair, monkeypatch, temperature, position, good):
     params = SamplingParams(max_tokens=14, temperature=temperature, seed=1)
-    alone = solo(pair, PROMPTS, params)
+    alone = shared_solo(pair, PROMPTS, params)
     poison_position(monkeypatch, position)
     engine = pair.engine(max_batch=3)
     broken, *others = engine.generate(PROMPTS, params)
@@ -69,7 +69,7 @@ def test_nan_in_the_drafter_leaves_the_text_right_and_is_counted(pair):
 
 def test_nan_in_one_draft_context_stays_there(pair, monkeypatch):
     params, observe = SamplingParams(max_tokens=14), DFlashProposer.observe
-    alone = solo(pair, PROMPTS, params)
+    alone = shared_solo(pair, PROMPTS, params)
 
     def poisoned(self, batch, tokens, features, counts):
         if not batch.uniform and batch.total_rows >= 30:

@@ -10,7 +10,7 @@ from dflash import SamplingParams
 from dflash.runner.prefill import PrefillSize, padded_sizes
 from dflash.runner.step import ModelStep
 from tests.support.kernels import DEVICE
-from tests.support.oracles import assert_idle, drain, solo, traces
+from tests.support.oracles import assert_idle, drain, shared_solo, traces
 from tests.support.tiny import random_prompts
 
 PROMPTS = random_prompts([9, 17, 1, 70, 3, 21, 16, 30], seed=8)
@@ -44,7 +44,7 @@ def test_the_sizes_stop_at_the_engines_limits():
 
 
 def test_padding_changes_no_token_and_no_acceptance(any_pair, monkeypatch):
-    wanted, passes = solo(any_pair, PROMPTS, MIXED), passes_of(monkeypatch)
+    wanted, passes = shared_solo(any_pair, PROMPTS, MIXED), passes_of(monkeypatch)
     engine = padding(any_pair, max_batch=3, max_prefill_tokens=40)
     assert traces(engine.generate(PROMPTS, MIXED)) == wanted
     assert {size for size, _ in passes} == {(16, 3), (32, 3), (40, 3)}
@@ -71,7 +71,7 @@ def test_padding_rows_leave_the_text_of_the_last_page_alone(pair):
 
 def test_a_resumed_request_keeps_its_anchor(pair, monkeypatch):
     """In 16 bits a prefill can choose another token than the step did. Here it always does."""
-    wanted, engine = solo(pair, PROMPTS[:1], GREEDY), padding(pair)
+    wanted, engine = shared_solo(pair, PROMPTS[:1], GREEDY), padding(pair)
     request = engine.add(PROMPTS[0], GREEDY)
     for _ in range(3):
         engine.step()
@@ -109,7 +109,7 @@ def forbid_reads_in_prefill(monkeypatch):
 @pytest.mark.kernel
 def test_the_kernels_read_nothing_back_and_padding_rows_of_nan_harm_none(hybrid_pair, monkeypatch):
     params = SamplingParams(max_tokens=3)
-    wanted, empty = solo(hybrid_pair, PROMPTS[:2], params), torch.Tensor.new_empty
+    wanted, empty = shared_solo(hybrid_pair, PROMPTS[:2], params), torch.Tensor.new_empty
 
     def poisoned(*arguments, **keywords):
         tensor = empty(*arguments, **keywords)
@@ -123,7 +123,10 @@ def test_the_kernels_read_nothing_back_and_padding_rows_of_nan_harm_none(hybrid_
 
 @pytest.mark.gpu
 def test_a_warm_engine_replays_its_passes(any_pair, monkeypatch):
-    wanted, engine = solo(any_pair, PROMPTS, GREEDY), any_pair.engine(device="cuda", max_batch=3, max_prefill_tokens=40)
+    wanted, engine = (
+        shared_solo(any_pair, PROMPTS, GREEDY),
+        any_pair.engine(device="cuda", max_batch=3, max_prefill_tokens=40),
+    )
     engine.warm_up()
     passes = passes_of(monkeypatch)
     assert traces(engine.generate(PROMPTS, GREEDY)) == wanted
@@ -132,6 +135,6 @@ def test_a_warm_engine_replays_its_passes(any_pair, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_pass_captured_among_running_requests_harms_none(any_pair):
-    wanted, engine = solo(any_pair, PROMPTS, MIXED), any_pair.engine(device="cuda", max_batch=3)
+    wanted, engine = shared_solo(any_pair, PROMPTS, MIXED), any_pair.engine(device="cuda", max_batch=3)
     assert traces(engine.generate(PROMPTS, MIXED)) == wanted
     assert sum(kind == "prefill" for kind, *_ in engine.core.runner.graphs.captured) > 2

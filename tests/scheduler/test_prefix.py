@@ -8,7 +8,7 @@ from dflash import KvCacheConfig, SamplingParams
 from dflash.cache.paged import DraftContext
 from dflash.cache.recurrent import RecurrentCache
 from dflash.scheduler.kv_cache_manager import KVCacheManager
-from tests.support.oracles import assert_idle, drain, solo, trace, traces
+from tests.support.oracles import assert_idle, drain, shared_solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PAGE = 8
@@ -23,7 +23,7 @@ def engine_of(pair, max_batch=4, **cache):
 def hits(engine, pair, prompt, params=PARAMS):
     """Runs the prompt, which must equal its solo run; returns the tokens that it found cached."""
     before = engine.stats().prefix_hit_tokens
-    assert traces(engine.generate([prompt], params)) == solo(pair, [prompt], params, kv_cache=OFF)
+    assert traces(engine.generate([prompt], params)) == shared_solo(pair, [prompt], params, kv_cache=OFF)
     assert_idle(engine)
     return engine.stats().prefix_hit_tokens - before
 
@@ -31,13 +31,13 @@ def hits(engine, pair, prompt, params=PARAMS):
 @pytest.mark.parametrize("length", [PAGE - 1, PAGE, PAGE + 1, 3 * PAGE - 1, 3 * PAGE, 3 * PAGE + 1])
 def test_cold_warm_shared_and_evicted(any_pair, length):
     engine, whole = engine_of(any_pair, max_batch=1), length // PAGE * PAGE
-    prefix, *others = random_prompts([length] + [130] * 5, seed=length)
+    prefix, *others = random_prompts([length] + [150] * 5, seed=length)
     assert hits(engine, any_pair, prefix) == 0
     assert hits(engine, any_pair, prefix) == (length - 1) // PAGE * PAGE  # the last token is always run
     branches = [hits(engine, any_pair, [*prefix, token, *others[0][:20]]) for token in range(3)]
     assert branches[-1] >= whole  # a recurrent state is there once prompts have been seen to branch
     assert max(branches) <= whole + PAGE
-    engine.generate(others, PARAMS)
+    engine.generate(others, SamplingParams(max_tokens=4))
     assert hits(engine, any_pair, prefix) == 0
 
 
@@ -79,7 +79,7 @@ def test_running_requests_share_pages_and_write_their_own(any_pair):
     target = engine.stats().pools[0]
     assert (target.bytes - target.free_bytes) // engine.core.plan.pools[0].page_bytes <= 4 + 4 * 2
     done = drain(engine)
-    assert [trace(done[number]) for number in numbers] == solo(any_pair, [prefix] * 4, params)
+    assert [trace(done[number]) for number in numbers] == shared_solo(any_pair, [prefix] * 4, params)
     assert engine.stats().prefix_hit_tokens == 3 * 4 * PAGE
 
 

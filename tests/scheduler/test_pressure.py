@@ -11,7 +11,7 @@ from dflash.config import EngineOptions
 from dflash.models.target import Target
 from dflash.runner.memory import DoesNotFitError
 from tests.support.cramped import LONGEST, PAGE, with_room
-from tests.support.oracles import assert_idle, drain, plain, preempt, solo, trace, traces
+from tests.support.oracles import assert_idle, drain, plain, preempt, shared_solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PARAMS = SamplingParams(max_tokens=20)
@@ -22,7 +22,7 @@ def test_ten_requests_pass_through_room_for_few(any_pair, requests):
     prompts = random_prompts([28, 3, 20, 9, 28, 14, 5, 25, 11, 18])
     engine = with_room(any_pair.engine().pair, requests, spare_states=1)
     done = engine.generate(prompts, PARAMS)
-    assert traces(done) == solo(any_pair, prompts, PARAMS)
+    assert traces(done) == shared_solo(any_pair, prompts, PARAMS)
     assert [out.token_ids for out in done[:3]] == [plain(any_pair.target, prompt, 20) for prompt in prompts[:3]]
     assert_idle(engine)
     with pytest.raises(PromptError, match="max_seq_len"):
@@ -41,7 +41,7 @@ def test_the_states_cap_the_requests_that_run(hybrid_pair):
 @pytest.mark.parametrize("caching", [True, False])
 def test_a_seeded_answer_survives_preemption_at_any_step(any_pair, caching):
     (prompt,), params = random_prompts([13]), SamplingParams(max_tokens=12, temperature=1.0, seed=5)
-    (alone,), loaded = solo(any_pair, [prompt], params), any_pair.engine().pair
+    (alone,), loaded = shared_solo(any_pair, [prompt], params), any_pair.engine().pair
     options = EngineOptions(
         max_prefill_tokens=6, speculation="chain", kv_cache=KvCacheConfig(2**20, PAGE, prefix_caching=caching)
     )
@@ -76,7 +76,7 @@ def test_a_canary_and_the_memory_stay_level_over_20000_steps(hybrid_pair):
     cache = KvCacheConfig(max_bytes=2**20, page_size=PAGE)
     engine = hybrid_pair.engine(device="cuda", max_seq_len=256, kv_cache=cache)
     prompts, canary = random_prompts(range(1, 60)), ([1, 2, 3, 4, 5] * 4, SamplingParams(max_tokens=100))
-    (alone,), canaries, memory, added = solo(hybrid_pair, [canary[0]], canary[1]), [], [], 0
+    (alone,), canaries, memory, added = shared_solo(hybrid_pair, [canary[0]], canary[1]), [], [], 0
     engine.warm_up(), engine.warm_up(sampled=True)
     watched = engine.add(*canary)
     for step in range(20_000):

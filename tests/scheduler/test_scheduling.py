@@ -7,7 +7,7 @@ from dflash.cache.slots import SlotTable
 from dflash.runner.graphs import bucket_for
 from dflash.runner.step import ModelStep
 from dflash.speculation.dflash import DFlashProposer
-from tests.support.oracles import assert_idle, drain, solo, trace, traces
+from tests.support.oracles import assert_idle, drain, shared_solo, trace, traces
 from tests.support.tiny import random_prompts
 
 PARAMS = SamplingParams(max_tokens=30)
@@ -16,7 +16,7 @@ PROMPTS = random_prompts([23, 23, 8, 15, 4, 30, 11, 19, 2, 26], seed=3)
 
 @pytest.fixture(scope="module")
 def alone(pair):
-    return solo(pair, PROMPTS, PARAMS)
+    return shared_solo(pair, PROMPTS, PARAMS)
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 22, 23, 64])
@@ -32,7 +32,7 @@ def test_every_chunk_of_a_prompt_reaches_the_drafter(pair, alone, monkeypatch, c
 @pytest.mark.parametrize("beside_a_stream", [False, True])
 def test_chunks_shrink_along_a_prompt_only_beside_requests_that_decode(byte_pair, monkeypatch, beside_a_stream):
     (prompt,), params = random_prompts([1000], 256), SamplingParams(max_tokens=4, ignore_eos=True)
-    wanted, engine = solo(byte_pair, [prompt], params), byte_pair.engine(max_prefill_tokens=384)
+    wanted, engine = shared_solo(byte_pair, [prompt], params), byte_pair.engine(max_prefill_tokens=384)
     if beside_a_stream:
         engine.add([1], SamplingParams(max_tokens=50, ignore_eos=True))
         engine.step()
@@ -143,7 +143,7 @@ def test_a_full_cache_preempts_and_resumes(pair, alone, tokens):
 @pytest.mark.parametrize("at", range(1, 9))
 def test_an_interrupt_in_any_pass_loses_nothing(pair, monkeypatch, at):
     params = SamplingParams(max_tokens=12, temperature=1.0, seed=3)
-    wanted, commit, calls = solo(pair, PROMPTS[:3], params), SlotTable.advance, iter(range(1, 1000))
+    wanted, commit, calls = shared_solo(pair, PROMPTS[:3], params), SlotTable.advance, iter(range(1, 1000))
 
     def interrupted(*arguments):
         commit(*arguments)

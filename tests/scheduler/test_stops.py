@@ -4,7 +4,7 @@ import pytest
 
 from dflash import KvCacheConfig, PromptError, SamplingParams
 from tests.support import tiny
-from tests.support.oracles import assert_idle, plain, solo, trace, traces
+from tests.support.oracles import assert_idle, plain, shared_solo, trace, traces
 from tests.support.reference_drafter import reference_trace
 from tests.support.scripted import ScriptedProposer, script_target
 
@@ -92,7 +92,7 @@ def test_the_last_block_is_drafted_whole_and_cut(pair, cap):
 def test_requests_at_the_context_limit_harm_no_neighbour(pair, page_size):
     short, params = [1, 2], SamplingParams(max_tokens=30)
     engine = pair.engine(max_batch=2, max_seq_len=32, kv_cache=KvCacheConfig(page_size=page_size))
-    (alone,) = solo(pair, [short], params)
+    (alone,) = shared_solo(pair, [short], params)
     for prompt in tiny.random_prompts(range(24, 32)):
         long, beside = engine.generate([prompt, short], params)
         assert trace(long) == reference_trace(pair, prompt, 32 - len(prompt))

@@ -10,7 +10,7 @@ from dflash.cache.paged import PagedCache
 from dflash.ops.bigram_bonus import BONUS, DEPTH_PENALTY
 from dflash.speculation.dflash import DFlashProposer
 from tests.support import faults, tiny
-from tests.support.oracles import assert_idle, plain, solo, trace, traces
+from tests.support.oracles import assert_idle, plain, shared_solo, trace, traces
 from tests.support.reference_drafter import reference_draft_logits, reference_trace
 from tests.support.scripted import ScriptedPolicy
 
@@ -58,7 +58,7 @@ def test_preemption_leaves_the_trees_as_they_were(pair):
     pools = pair.engine(**options, kv_cache=KvCacheConfig(page_size=4)).core.plan.pools
     cache = KvCacheConfig(18 * sum(pool.page_bytes for pool in pools), page_size=4)
     engine = pair.engine(**options, max_seq_len=48, kv_cache=cache)
-    assert traces(engine.generate(PROMPTS, PARAMS)) == solo(pair, PROMPTS, PARAMS, **options)
+    assert traces(engine.generate(PROMPTS, PARAMS)) == shared_solo(pair, PROMPTS, PARAMS, **options)
     assert engine.stats().preemptions > 0
 
 
@@ -69,7 +69,7 @@ def test_a_tree_accepts_more_than_the_chain(pair):
 
 @pytest.mark.parametrize("fault", ["padding", "K/V stay", "features stay"])
 def test_planted_faults_are_seen(pair, monkeypatch, fault):
-    alone = solo(pair, PROMPTS, PARAMS, speculation="tree")
+    alone = shared_solo(pair, PROMPTS, PARAMS, speculation="tree")
     if fault == "padding":
         faults.send_padding_to_slot_zero(monkeypatch)
     elif fault == "K/V stay":

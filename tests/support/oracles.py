@@ -15,10 +15,15 @@ def plain_model(target):
 
 def plain(target, prompt, count):
     """`count` greedy tokens, whatever they are: no token stops it."""
-    model, tokens = plain_model(target), []
+    tokens = []
     for _ in range(count):
-        tokens.append(int(model(torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1].argmax()))
+        tokens.append(_next_token(target, (*prompt, *tokens)))
     return tokens
+
+
+@cache
+def _next_token(target, text):
+    return int(plain_model(target)(torch.tensor([text]), use_cache=False).logits[0, -1].argmax())
 
 
 def trace(completion):
@@ -37,6 +42,19 @@ def solo(pair, prompts, params, **options):
         trace(pair.engine(max_batch=1, **options).generate([prompt], own)[0])
         for prompt, own in zip(prompts, each, strict=True)
     ]
+
+
+_solos = {}
+
+
+def shared_solo(pair, prompts, params, **options):
+    """Runs each request once for all tests. So the pair's files must not change, and no fault may be planted yet."""
+    each = params if isinstance(params, list) else [params] * len(prompts)
+    keys = [repr((pair, prompt, own, options)) for prompt, own in zip(prompts, each, strict=True)]
+    for key, prompt, own in zip(keys, prompts, each, strict=True):
+        if key not in _solos:
+            (_solos[key],) = solo(pair, [prompt], own, **options)
+    return [_solos[key] for key in keys]
 
 
 def drain(engine):

@@ -10,9 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # The imports take seconds. A server does them once, and each rank is forked from it.
-multiprocessing.set_forkserver_preload(
-    ["dflash.cli.app", "dflash.eval.local", "pytest", "tests.support.families", "tests.serve.servers"]
-)
+multiprocessing.set_forkserver_preload(["tests.support.preload"])
 
 
 class Ended(NamedTuple):

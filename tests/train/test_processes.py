@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 
@@ -13,19 +12,24 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, OptionError
+from dflash.cli.app import main
 from dflash.models.drafters import export
 from dflash.train import DivergedError, train, writer
 from dflash.train.checkpoint import read_record
 from dflash.train.learner import Learner
+from tests.support.ranks import results
 
 CHECKPOINT = "training/checkpoint.safetensors"
 
 
-def start(options, **environment):
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if key != "log"]
+def flags_of(options):
+    return [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if key != "log"]
+
+
+def start(options):
     threads = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "MKL_NUM_THREADS": str(torch.get_num_threads())}
-    command = [sys.executable, "-m", "dflash", "train", *flags]
-    return subprocess.Popen(command, env=os.environ | threads | environment, stderr=subprocess.PIPE, text=True)
+    command = [sys.executable, "-m", "dflash", "train", *flags_of(options)]
+    return subprocess.Popen(command, env=os.environ | threads, stderr=subprocess.PIPE, text=True)
 
 
 def weights(folder):
@@ -110,20 +114,15 @@ def test_a_damaged_or_newer_checkpoint_is_refused(diverged):
             train(**diverged, resume=True)
 
 
+def train_as_rank(rank, flags):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", *flags])
+    return stop.value.code
+
+
 def test_two_processes_equal_one_that_accumulates(quick, tmp_path):
     options = quick | {"limit": 300, "steps": 10}
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    group["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    processes = [start(options, **group, RANK=rank, LOCAL_RANK=rank) for rank in "01"]
-    try:
-        errors = [process.communicate(timeout=300)[1] for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
-    assert [process.returncode for process in processes] == [0, 0], errors
+    assert results(2, train_as_rank, flags_of(options), LOCAL_WORLD_SIZE="2") == [0, 0]
     assert "| `processes` | 2 |" in (quick["out"] / "README.md").read_text()
 
     one = train(**options | {"out": tmp_path / "one", "accumulate": 2})
