@@ -143,7 +143,10 @@ def configs_of(spec: PairSpec, dtype: torch.dtype) -> Iterator[ResolvedConfig]:
 
 def build(spec: PairSpec, dtype: torch.dtype) -> Pair:
     """Builds the pair without storage, and drops the target's layers that would only repeat launches."""
-    with patch("dflash.models.pair.random_weights", lambda module, own_dtype, *_: in_dtype(module, own_dtype)):
+    with (
+        patch("dflash.models.pair.random_weights", lambda module, own_dtype, *_: in_dtype(module, own_dtype)),
+        patch.object(PairSpec, "is_crowded", lambda *_: bool(spec.target.quantization and not spec.target.tied)),
+    ):
         pair = spec.build(dtype, _META)
     del pair.target.layers[_DISTINCT_LAYERS:]
     return pair

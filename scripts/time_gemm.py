@@ -6,6 +6,7 @@ with 1 if a result is wrong. `--sweep` tries other tiles, and prints the best as
 
     python scripts/time_gemm.py
     python scripts/time_gemm.py --sweep
+    python scripts/time_gemm.py --sweep --formats nvfp4 fp8-rows
     python scripts/time_gemm.py --sweep --formats int4 --rows 64 --widths 27B --tiles 64,128,4,4 64,64,5,4,1,128,1
 """
 
@@ -283,7 +284,7 @@ def main() -> int:
     parser.add_argument("--rows", nargs="+", type=int)
     parser.add_argument("--tiles", nargs="+", type=tiles_from, help=f"to sweep, each as {','.join(Tiles._fields)}")
     given = parser.parse_args()
-    given.formats = given.formats or (["bf16", "fp8", "int4", "nvfp4"] if given.sweep else list(FORMATS)[:5])
+    given.formats = given.formats or (["bf16", "fp8", "int4"] if given.sweep else list(FORMATS)[:5])
     given.widths = given.widths or list(WIDTHS)[: 3 if given.sweep else None]
     given.rows = given.rows or ([16, 256] if given.sweep else [16, 64, 256, 4096])
     if not torch.cuda.is_available():
@@ -297,7 +298,9 @@ def main() -> int:
         pool.map(compile_only, jobs, chunksize=1)
     print(f"{torch.cuda.get_device_name()}; {len(jobs)} cases compiled in {time.monotonic() - start:.0f} s", flush=True)
     if card.capability >= 89:
-        print(f"the vendor's FP8 GEMM takes rows: {has_scaled_mm(device, 0)}; blocks: {has_scaled_mm(device, 128)}")
+        for name, group in (("rows", 0), ("blocks", 128)):
+            alone, with_rest = (has_scaled_mm(device, group, has_rest) for has_rest in (False, True))
+            print(f"the vendor's FP8 GEMM takes scales by {name}: {alone}; beside 16-bit rows: {with_rest}")
     times = {case: measure(case, device, faults) for case in cases}
     print_table(times)
     print_sweep(times)

@@ -193,4 +193,5 @@ def _peak_gpu_bytes() -> int:
 
 
 def _weight_bytes(pair: Pair) -> int:
-    return sum(weight.nbytes for model in filter(None, (pair.target, pair.drafter)) for weight in model.parameters())
+    models = filter(None, (pair.target, pair.drafter))
+    return sum(weight.nbytes for model in models for weight in model.parameters() if weight.is_cuda)

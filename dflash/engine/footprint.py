@@ -24,6 +24,7 @@ class Footprint:
     device_bytes: int  # free before loading
     target_bytes: int
     drafter_bytes: int
+    host_bytes: int = 0  # of the target's embedding, where a crowded GPU leaves it in the host's memory
 
     def plan(self) -> MemoryPlan:
         """Returns what an engine would choose, with estimated peaks in place of measured ones."""
@@ -51,7 +52,9 @@ def footprint(options: EngineOptions, gpu_bytes: int | None = None, spec: PairSp
     config = resolve(options, part.target, part.draft, dtype, device)
     target, drafter = spec.on_meta(Group(options.tensor_parallel))
     drafter_bytes = _bytes(in_dtype(drafter, dtype)) + drafter.context_projection()[0].nbytes if drafter else 0
-    return Footprint(config, memory, _bytes(in_dtype(target, dtype)), drafter_bytes)
+    is_crowded = spec.is_crowded(dtype, device, Group(options.tensor_parallel), memory)
+    host_bytes = _bytes(in_dtype(target.embed_tokens, dtype)) if is_crowded else 0
+    return Footprint(config, memory, _bytes(in_dtype(target, dtype)) - host_bytes, drafter_bytes, host_bytes)
 
 
 def _bytes(model: nn.Module) -> int:

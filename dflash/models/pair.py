@@ -1,6 +1,8 @@
 """A target with its drafter and tokenizer, on one device."""
 
+import re
 from dataclasses import dataclass, replace
+from functools import cache
 
 import psutil
 import torch
@@ -17,12 +19,13 @@ from dflash.models.loading.slices import Shard
 from dflash.models.loading.source import Source
 from dflash.models.loading.target_source import AdaptedSource, known_pair, open_target
 from dflash.models.quant.config import Scheme, on_loading
-from dflash.models.quant.modules import quantize_modules, uses_fp8_cores
+from dflash.models.quant.host_embedding import CROWDED_BYTES, move_embedding_to_host
+from dflash.models.quant.modules import SchemeOf, quantize_modules, uses_fp8_cores
 from dflash.models.spec import ModelSpec, target_spec
 from dflash.models.target import Target
 from dflash.models.tensor_parallel import ShardedTarget, draft_part, sharded_drafter, target_part
 from dflash.models.tokenizer import Tokenizer
-from dflash.ops.dispatch import drafter_dtype, has_bfloat16
+from dflash.ops.dispatch import drafter_dtype, has_bfloat16, has_kernels
 from dflash.ops.packed import pack
 from dflash.ops.quant import keep_dequantized
 from dflash.ops.quant_weight import QuantWeight
@@ -109,13 +112,29 @@ class PairSpec:
         """The models without storage, or this rank's part of them, in the formats that the config foretells."""
         target, drafter = self._plain(ranks)
         if self.target.quantization or self.quantization:
-            quantize_modules(target, self._foretold, ranks.size)
+            quantize_modules(target, self._foretold(), ranks.size)
         return target, drafter
 
-    def _foretold(self, module: str) -> Scheme | None:
+    def is_crowded(self, dtype: torch.dtype, device: torch.device, ranks: Group, free: int | None = None) -> bool:
+        """Tells whether the target's embedding is to stay in the host's memory, on a GPU with `free` bytes."""
+        if self.target.tied or not (self.target.quantization or self.quantization) or not has_kernels(device):
+            return False
+        if free is None:
+            free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+            free -= torch.cuda.memory_allocated(device)
+        return free - _weight_bytes(dtype, *self.on_meta(ranks)) < CROWDED_BYTES
+
+    def _foretold(self) -> SchemeOf:
+        """A layer's first expert stands for all, which spares matching each against a long list of names."""
         config = self.target.quantization
-        stored = config.scheme_of(module) if config and f"{module}.weight" not in self.edited else None
-        return stored or (on_loading(module) if self.quantization else None)
+        said = cache(config.scheme_of) if config else None
+
+        def scheme_of(module: str) -> Scheme | None:
+            is_stored = f"{module}.weight" not in self.edited
+            stored = said(re.sub(r"experts\.\d+", "experts.0", module)) if said and is_stored else None
+            return stored or (on_loading(module) if self.quantization else None)
+
+        return scheme_of
 
     def _plain(self, ranks: Group = ALONE) -> tuple[Target, Drafter | None]:
         with torch.device("meta"):
@@ -130,8 +149,10 @@ class PairSpec:
             _check_memory(dtype, *stored.on_meta(ranks))
         target, drafter = stored._plain(ranks)
         wholes = (target, drafter) if ranks.alone else stored._plain()
+        if stored.is_crowded(dtype, device, ranks):
+            move_embedding_to_host(target)
         if not self.target_source:
-            quantize_modules(target, self._foretold, ranks.size, uses_fp8_cores(dtype, device))
+            quantize_modules(target, self._foretold(), ranks.size, uses_fp8_cores(dtype, device))
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
             own = drafter_dtype(dtype, device) if module is drafter else dtype
@@ -165,9 +186,13 @@ class PairSpec:
         return replace(draft, own_embedding="embed_tokens.weight" in names, token_maps=maps)
 
 
+def _weight_bytes(dtype: torch.dtype, *models: Target | Drafter | None) -> int:
+    return sum(weight.nbytes for model in filter(None, models) for weight in in_dtype(model, dtype).parameters())
+
+
 def _check_memory(dtype: torch.dtype, *models: Target | Drafter | None) -> None:
     """A GPU raises an error when it is full, where the system would kill the process."""
-    needed = sum(weight.nbytes for model in filter(None, models) for weight in in_dtype(model, dtype).parameters())
+    needed = _weight_bytes(dtype, *models)
     if needed > (memory := psutil.virtual_memory().total):
         raise OptionError(
             f"the weights take {needed:,} bytes in {str(dtype).removeprefix('torch.')}, and this machine has "

@@ -99,9 +99,8 @@ class QuantWeight(nn.Module):
         self.scales: Tensor | None = None
         if encoding == "fp8":
             self.values = _empty(outputs, inputs, dtype=torch.uint8)
-            if group:  # cuBLAS wants a multiple of 4 blocks across
-                across = 4 * math.ceil(inputs / group / 4)
-                self.scales = _empty(outputs // layout.block_rows, across, dtype=torch.float32)
+            if group:
+                self.scales = _empty(outputs // layout.block_rows, math.ceil(inputs / group), dtype=torch.float32)
         else:
             tiles = math.ceil(inputs / TILE)
             self.values = _empty(tiles, outputs, TILE // 8, dtype=torch.int32)
@@ -138,7 +137,7 @@ class QuantWeight(nn.Module):
             return
         if layout.encoding == "fp8":
             blocks = codes.scales[:: layout.block_rows]
-            self.scales[start // layout.block_rows :][: len(blocks)] = in_groups(blocks, 4).flatten(1)
+            self.scales[start // layout.block_rows :][: len(blocks)] = blocks
             return
         scales = codes.scales.to(FP8).view(torch.uint8) if layout.encoding == "fp4" else codes.scales
         zeros = torch.full_like(scales, MIDDLE) if codes.zeros is None else codes.zeros
@@ -151,7 +150,7 @@ class QuantWeight(nn.Module):
         row_scales = None if self.row_scales is None else self.row_scales[rows]
         if layout.encoding == "fp8":
             blocks = torch.arange(rows.start, rows.stop, device=self.values.device) // layout.block_rows
-            scales = None if self.scales is None else self.scales[blocks, :groups]
+            scales = None if self.scales is None else self.scales[blocks]
             return Codes("fp8", self.values[rows], layout.group, scales, None, row_scales)
         assert self.scales is not None
         entries = self.scales[:, rows].transpose(0, 1).flatten(1, 2)[:, :groups]

@@ -101,7 +101,7 @@ class Features:
 
     def _run(self, tokens: Tensor, starts: Tensor) -> Tensor:
         spec, rows = self._target.spec, torch.arange(len(tokens), device=tokens.device)
-        buffer = self._target.embed_tokens.weight.new_empty(2, len(tokens), spec.kv_heads, spec.head_dim)
+        buffer = tokens.new_empty(2, len(tokens), spec.kv_heads, spec.head_dim, dtype=self._target.dtype)
         states = _PackedStates(spec.delta, starts, buffer.dtype) if spec.delta else None
         view = _PackedView(buffer, rows, torch.stack((starts, rows + 1)).int()[None], self._kernel, states)
         return self._target(tokens, rows - starts, view, self._taps)[1]

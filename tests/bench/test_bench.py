@@ -104,6 +104,24 @@ def test_a_shape_touches_as_many_experts_as_uniform_choices(bench, monkeypatch, 
     assert result["experts_touched"] == pytest.approx(uniform, rel=0.06)
 
 
+@pytest.mark.parametrize(("quantization", "bytes_each"), [("fp8", 1.01), ("int4", 0.5 + 8 / 128), ("nvfp4", 0.57)])
+def test_a_quantised_shape_has_a_lower_floor(bench, monkeypatch, quantization, bytes_each):
+    narrow_spec(monkeypatch, "qwen3-4b")
+    _, out, _, (result,) = bench(
+        "--shape", "narrow", "--quantization", quantization, "--no-draft", models=["--device", "cpu"]
+    )
+    layers, head, kv = 2 * 256 * (4 * 1024 + 3 * 128), 4 * 256 * 4000, 4 * 10 * 2 * 2 * 1024
+    assert f"random weights, {quantization};" in out
+    assert result["floor_ms"] * 1e3 - head - kv == pytest.approx(layers * bytes_each, rel=0.03)
+
+
+def test_quantised_experts_are_routed_evenly_and_4_bits_need_a_shape(bench, monkeypatch):
+    narrow_spec(monkeypatch, "qwen3-30b-a3b")
+    (result,) = bench("--shape", "narrow", "--quantization", "fp8", "--block-size", 4, models=["--device", "cpu"])[3]
+    assert result["experts_touched"] == pytest.approx(128 * (1 - (1 - 8 / 128) ** 4), rel=0.1)
+    assert "--quantization int4 needs --shape" in bench("--quantization", "int4")[2]
+
+
 def test_a_dense_shape_keeps_its_plain_random_weights(monkeypatch):
     spec, cpu = narrow_spec(monkeypatch, "qwen3-4b"), torch.device("cpu")
     pair = spec.build(torch.float32, cpu)

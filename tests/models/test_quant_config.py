@@ -103,7 +103,10 @@ def test_a_quantised_release_is_known_by_its_base(name, base):
     assert (pair and pair.target) == base
 
 
-def test_the_4_bit_27b_and_its_drafter_are_planned_into_23_gib():
-    size = footprint(EngineOptions(), 23 * 2**30, shape_spec("qwen3.8-27b", quantization="int4"))
-    assert size.target_bytes / 1e9 == pytest.approx(18.1, abs=0.1)
-    assert size.plan().cache.max_seq_len > 16_256
+@pytest.mark.parametrize("quantization", ["int4", "nvfp4"])
+def test_the_4_bit_27b_fits_a_24_gb_card_by_leaving_its_embedding_on_the_host(quantization):
+    spec = shape_spec("qwen3.8-27b", quantization=quantization)
+    small, large = (footprint(EngineOptions(), int(gib * 2**30), spec) for gib in (22.5, 80))
+    assert (small.host_bytes, large.host_bytes) == (2 * 248320 * 5120, 0)
+    assert small.target_bytes + small.host_bytes == large.target_bytes < 19e9
+    assert small.plan().cache.max_seq_len >= 16384

@@ -17,6 +17,7 @@ from dflash.eval.doctor import diagnose
 from dflash.models.layers import Experts
 from dflash.models.loading.places import QuantRows, places_in
 from dflash.models.pair import PairSpec
+from dflash.models.quant.host_embedding import HostEmbedding
 from dflash.models.quant.linear import MixedLinear, QuantLinear
 from dflash.models.views import run_target
 from dflash.ops.quant import dequantize
@@ -27,6 +28,7 @@ from tests.support import quantised, tiny
 from tests.support.families import write_family
 from tests.support.oracles import plain_model, traces
 from tests.support.quantised import LARGE, WIDTHS, awq, block_fp8, compressed, gptq, int4, modelopt
+from tests.support.ranks import results
 
 CPU = torch.device("cpu")
 PROMPTS, PARAMS = tiny.random_prompts([9, 3, 14], 32), SamplingParams(12, ignore_eos=True)
@@ -185,6 +187,15 @@ def test_each_rank_holds_its_part_of_the_dequantised_weights(written, case):
         torch.testing.assert_close(own, wanted, rtol=1e-6, atol=0)
 
 
+def on_ranks(rank, pair):
+    return traces(pair.engine(tensor_parallel=2).generate(PROMPTS, PARAMS))
+
+
+def test_two_ranks_give_the_text_and_acceptance_of_one(written, drafter):
+    pair = tiny.TinyPair(written("modelopt").quantised, drafter)
+    assert results(2, on_ranks, pair) == [traces(pair.engine().generate(PROMPTS, PARAMS))] * 2
+
+
 def test_matrices_stay_quantised_and_fused(written):
     hybrid, mixed = (built(written(case).quantised) for case in ("modelopt", "mixed"))
     layer = hybrid.layers[0]
@@ -303,6 +314,15 @@ def test_an_fp8_drafter_shares_a_quantised_head(written, drafter):
     assert own.core.config.proposer.extra_bytes == oracle.core.config.proposer.extra_bytes - 32 * 64
     texts = [[out.token_ids for out in engine.generate(PROMPTS, PARAMS)] for engine in (own, oracle)]
     assert texts[0] == texts[1]
+
+
+def test_an_embedding_on_the_host_changes_nothing(written, drafter, monkeypatch):
+    own = tiny.TinyPair(written("nvfp4").quantised, drafter)
+    wanted = traces(own.engine().generate(PROMPTS, PARAMS))
+    monkeypatch.setattr(PairSpec, "is_crowded", lambda *_: True)
+    engine = own.engine()
+    assert isinstance(engine.pair.target.embed_tokens, HostEmbedding)
+    assert traces(engine.generate(PROMPTS, PARAMS)) == wanted
 
 
 def test_an_adapter_is_merged_into_the_dequantised_matrices_that_it_changes(written, tmp_path, caplog):

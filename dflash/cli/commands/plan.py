@@ -25,7 +25,8 @@ def plan(given: Given) -> int:
         title += f" with {' and '.join(map(str, formats))} weights"
     if options.ranks > 1:
         title += f", on each of {options.ranks} ranks"
-    rows = [("target weights", size.target_bytes, ""), ("drafter weights", size.drafter_bytes, "")]
+    on_host = f"and its embedding, {_size(size.host_bytes)}, in the host's memory" if size.host_bytes else ""
+    rows = [("target weights", size.target_bytes, on_host), ("drafter weights", size.drafter_bytes, "")]
     try:
         memory = size.plan()
     except DoesNotFitError as error:

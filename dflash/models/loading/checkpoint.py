@@ -25,6 +25,7 @@ from dflash.models.loading.weight_file import (
     usual_name,
 )
 from dflash.models.quant.config import Scheme, on_loading
+from dflash.models.quant.host_embedding import HostEmbedding
 from dflash.models.quant.modules import quantize_modules, uses_fp8_cores
 from dflash.models.quant.rounding import randomize, round_into
 from dflash.models.quant.stored import StoredMatrix
@@ -144,6 +145,9 @@ def random_weights(module: M, dtype: torch.dtype, device: torch.device, seed: in
         if isinstance(owner := module.get_submodule(path), QuantWeight):
             if kind == "values":
                 randomize(owner, generator, std)
+        elif isinstance(owner, HostEmbedding):
+            for rows in tensor.split(4096):
+                rows.copy_(torch.empty_like(rows, device=device).normal_(0, std, generator=generator))
         elif isinstance(owner, Norm):
             tensor.fill_(1 - owner.offset)
         elif tensor.is_floating_point() and kind != "bias":
@@ -162,7 +166,12 @@ def in_dtype(module: M, dtype: torch.dtype) -> M:
 
 
 def _allocate(module: M, dtype: torch.dtype, device: torch.device) -> M:
-    return in_dtype(module, dtype).to_empty(device=device)
+    for owner in in_dtype(module, dtype).modules():
+        if isinstance(owner, HostEmbedding):
+            owner.allocate(device)
+        else:
+            owner.to_empty(device=device, recurse=False)
+    return module
 
 
 def _read_headers(files: list[Path], label: str) -> dict[str, Header]:

@@ -33,6 +33,7 @@ _LAYERS = re.compile(r".*\blayers\.")
 _LINEAR = re.compile(r"(?!.*embed_tokens$)")
 _HEAD = re.compile("lm_head$")
 NARROW_GATES = re.compile(r".*\.in_proj_[ab]$")  # DeltaNet's, with a row for each head
+_GPTQ_VERSION_KEYS = ("checkpoint_format", "format")
 _SUPPORTED = "block FP8, compressed-tensors (FP8, int4, NVFP4), ModelOpt (FP8, NVFP4), and 4-bit AWQ and GPTQ"
 
 
@@ -123,13 +124,13 @@ def read_quantization(config: dict[str, Any], label: str) -> Quantization | None
     )
     if given is None:
         if config.get("quantization"):
-            _Keys(config, "the key", label).refuse("quantization", f"that is MLX's format. Supported are {_SUPPORTED}")
+            raise CheckpointError(f"{label} has quantised weights in MLX's format; supported are {_SUPPORTED}")
         return None
     keys = _Keys(given, "quantization_config", label)
     method = str(given.get("quant_method", "modelopt" if "quant_algo" in given else None)).lower()
     if method not in _METHODS:
         keys.refuse("quant_method", f"supported are {_SUPPORTED}")
-    is_v2 = method == "gptq" and keys.choice("checkpoint_format", "gptq", "gptq_v2") == "gptq_v2"
+    is_v2 = method == "gptq" and "gptq_v2" in [keys.choice(key, "gptq", "gptq_v2") for key in _GPTQ_VERSION_KEYS]
     return Quantization(method, tuple(_METHODS[method](keys)), zero_offset=0 if is_v2 else 1)
 
 
@@ -160,7 +161,6 @@ def _awq(keys: _Keys) -> list[Rule]:
 
 def _gptq(keys: _Keys) -> list[Rule]:
     keys.choice("pack_dtype", "int32")
-    keys.choice("format", "gptq", "gptq_v2")
     keys.unset("is_marlin_format", "rotation", "adapter")
 
     def scheme_of(own: _Keys) -> Scheme:

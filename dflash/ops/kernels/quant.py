@@ -152,20 +152,22 @@ def _own_gemm(
 def _scaled_mm(x: Tensor, values: Tensor, scales: Tensor, group: int, out: Tensor) -> None:
     """`scales` is the weight's: for each row, or with a `group` its grid. `out` has the rows of `quantize_padded`."""
     rounded, x_scales = quantize_padded(x, group)
-    own = scales[:, : x_scales.shape[1]].T if group else scales[None]
-    x_scales = x_scales if group else x_scales.T.view(-1, 1)
+    x_scales, own = (x_scales, scales.T) if group else (x_scales.T.view(-1, 1), scales[None])
     torch._scaled_mm(rounded, values.view(FP8).T, x_scales, own, out_dtype=x.dtype, use_fast_accum=not group, out=out)
 
 
 @cache
-def has_scaled_mm(device: torch.device, group: int) -> bool:
-    """Tries the vendor's FP8 GEMM. Which scales it takes depends on the card, CUDA and torch: blocks need Hopper."""
-    steps = torch.arange(256 * 640, device=device).view(256, 640)
+def has_scaled_mm(device: torch.device, group: int, has_rest: bool = False) -> bool:
+    """Tries the vendor's FP8 GEMM. Which scales it takes depends on the card, CUDA and torch: blocks need Hopper.
+
+    With `has_rest`, it must write into a wider tensor.
+    """
+    steps = torch.arange(256 * 512, device=device).view(256, 512)
     x, values = (steps[:10] % 15 - 7).bfloat16(), (steps % 11 - 5).float().to(FP8)
-    grid = 1 + steps[:2, :8].float() % 3
+    grid = 1 + steps[:2, :4].float() % 3
     scales = grid if group else grid[:, 0].repeat_interleave(TILE)
-    each = grid[:, :5].repeat_interleave(TILE, 0).repeat_interleave(TILE, 1) if group else scales[:, None]
-    wanted, out = x.float() @ (values.float() * each).T, x.new_zeros(12, 272)
+    each = grid.repeat_interleave(TILE, 0).repeat_interleave(TILE, 1) if group else scales[:, None]
+    wanted, out = x.float() @ (values.float() * each).T, x.new_zeros(12, 272 if has_rest else 256)
     try:
         _scaled_mm(x, values, scales, group, out[:, :256])
     except (RuntimeError, ValueError):
@@ -173,14 +175,16 @@ def has_scaled_mm(device: torch.device, group: int) -> bool:
     return bool((out[:10, :256] - wanted).norm() <= 0.01 * wanted.norm())
 
 
-def uses_vendor_gemm(x: Tensor, layout: Layout, batch_invariant: bool) -> bool:
+def _uses_vendor_gemm(x: Tensor, layout: Layout, batch_invariant: bool, rest: Tensor | None = None) -> bool:
     if batch_invariant or len(x) <= tuning.OWN_ROWS[tuning.kind_of(layout)]:
         return False
     if not layout.fp8_inputs:
         return True
-    is_known = layout.group == 0 or layout.group == layout.block_rows == TILE
-    aligned = layout.outputs % 16 == layout.inputs % (layout.group or 16) == 0
-    return x.is_cuda and x.dtype == torch.bfloat16 and is_known and aligned and has_scaled_mm(x.device, layout.group)
+    has_known_scales = layout.group == 0 or layout.group == layout.block_rows == TILE
+    unit, more = 4 * layout.group or 16, 0 if rest is None else len(rest)  # cuBLAS wants blocks in fours
+    is_aligned = layout.outputs % 16 == layout.inputs % unit == more % 8 == 0
+    is_possible = x.is_cuda and x.dtype == torch.bfloat16 and has_known_scales and is_aligned
+    return is_possible and has_scaled_mm(x.device, layout.group, rest is not None)
 
 
 def _vendor_gemm(x: Tensor, weight: QuantWeight, bias: Tensor | None, rest: Tensor | None = None) -> Tensor:
@@ -205,14 +209,13 @@ def _vendor_gemm(x: Tensor, weight: QuantWeight, bias: Tensor | None, rest: Tens
 def quant_project(
     x: Tensor, weight: QuantWeight, bias: Tensor | None, batch_invariant: bool = False, rest: Tensor | None = None
 ) -> Tensor:
-    is_aligned = rest is None or len(rest) % 8 == 0
-    if is_aligned and uses_vendor_gemm(x, weight.layout, batch_invariant):
+    if _uses_vendor_gemm(x, weight.layout, batch_invariant, rest):
         return _vendor_gemm(x, weight, bias, rest)[None]
     return _own_gemm(x, weight, bias, batch_invariant, "partials", rest)
 
 
 def quant_gated_project(x: Tensor, weight: QuantWeight, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    if uses_vendor_gemm(x, weight.layout, batch_invariant):
+    if _uses_vendor_gemm(x, weight.layout, batch_invariant):
         return gate(_vendor_gemm(x, weight, bias))
     return _own_gemm(x, weight, bias, batch_invariant, "gated")[0]
 

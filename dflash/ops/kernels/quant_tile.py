@@ -121,8 +121,8 @@ def scaled_tile(values, scales, n, first, L: tl.constexpr, DTYPE: tl.constexpr):
 
 @triton.jit
 def block_scales(scales, n, group, L: tl.constexpr):
-    STRIDE: tl.constexpr = ((L.inputs + L.group - 1) // L.group + 3) // 4 * 4
-    return tl.load(scales + n // L.block_rows * STRIDE + group)
+    ACROSS: tl.constexpr = (L.inputs + L.group - 1) // L.group
+    return tl.load(scales + n // L.block_rows * ACROSS + group)
 
 
 @triton.jit

@@ -1,0 +1,108 @@
+"""Measures what quantising costs a small dense target: its perplexity, and its drafter's acceptance length.
+
+    python scripts/quantised_quality.py --prompts gsm8k.jsonl humaneval.jsonl.gz mt-bench.jsonl
+
+FP8 is `quantization="fp8"`. The int4 file is written here by rounding to the nearest, in the format of
+compressed-tensors; where that library is installed, `transformers` scores the same file. Perplexity is that of the
+prompts' own text, in windows of 512 tokens. Only a GPU with FP8 tensor cores rounds the activations too.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+from dflash import Engine, SamplingParams, known
+from dflash.cli.script import run_script
+from dflash.config import DEFAULT_TARGET, EngineOptions
+from dflash.eval import evaluate, summarize
+from dflash.models.loading.source import Source
+from dflash.models.target import Target
+from dflash.models.tokenizer import Tokenizer
+from dflash.models.views import run_target
+from dflash.prompts import load_prompts
+
+WINDOW = 512
+
+
+def write_int4(source: Source, folder: Path, group: int) -> None:
+    """Rounds every matrix of the layers to symmetric int4."""
+    tensors = {name: tensor for file in source.weight_files() for name, tensor in load_file(file).items()}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        weight = tensors.pop(name)
+        groups = weight.float().unflatten(1, (-1, group))
+        scales = (groups.abs().amax(2) / 7.5).clamp(min=1e-8).to(weight.dtype)
+        codes = ((groups / scales[..., None]).round().clamp(-8, 7) + 8).flatten(1).to(torch.uint8)
+        tensors[f"{name}_packed"] = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+        tensors[f"{name}_scale"], tensors[f"{name}_shape"] = scales, torch.tensor(weight.shape)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": group}
+    config = source.json("config.json")
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+        "ignore": ["lm_head"],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    Tokenizer.load(source).backend.save_pretrained(folder)
+    if source.has("generation_config.json"):
+        (folder / "generation_config.json").write_text(json.dumps(source.json("generation_config.json")))
+
+
+def logits_of(target: Target, tokens: Tensor) -> Tensor:
+    return target.logits(run_target(target, tokens[None].to(target.device))[0])
+
+
+@torch.no_grad()
+def perplexity(logits: Callable[[Tensor], Tensor], windows: list[Tensor]) -> float:
+    loss = sum(F.cross_entropy(logits(own)[:-1].float().cpu(), own[1:], reduction="sum").item() for own in windows)
+    return math.exp(loss / sum(len(own) - 1 for own in windows))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default=DEFAULT_TARGET)
+    parser.add_argument("--draft", default=known.DEFAULT_NAME)
+    parser.add_argument("--prompts", nargs="+", default=[None], help="default: the built-in set")
+    parser.add_argument("--limit", type=int, default=64, help="prompts from each file")
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--group", type=int, default=64, help="inputs that share an int4 scale; it divides the widths")
+    given = parser.parse_args()
+    source, sets = Source(given.model, "target"), [load_prompts(file, limit=given.limit) for file in given.prompts]
+    text = "\n\n".join(record.messages[-1]["content"] for records in sets for record in records)
+    windows = list(torch.tensor(Tokenizer.load(source).backend.encode(text)).split(WINDOW))
+    options = EngineOptions(given.model, given.draft, speculation="chain", max_batch=given.limit, max_seq_len=2048)
+    names = [Path(file or "built-in").name for file in given.prompts]
+    print(
+        f"{sum(map(len, windows)):,} tokens\n\n| Weights | Perplexity | {' | '.join(names)} |\n|{'---|' * (len(names) + 2)}"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        write_int4(source, Path(folder), given.group)
+        for name, own in (("as stored", {}), ("FP8", {"quantization": "fp8"}), ("int4", {"model": folder})):
+            with Engine.from_options(replace(options, **own)) as engine:
+                figures = [perplexity(partial(logits_of, engine.pair.target), windows)]
+                runs = [evaluate(engine, records, SamplingParams(given.max_tokens)) for records in sets]
+            figures += [summarize(run).acceptance_length for run in runs]
+            print(f"| {name} | {' | '.join(f'{figure:.3f}' for figure in figures)} |", flush=True)
+        if find_spec("compressed_tensors"):
+            config = CompressedTensorsConfig(dequantize=True)
+            model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+            print(f"| int4 in transformers | {perplexity(lambda own: model(own[None]).logits[0], windows):.3f} |")
+    return 0
+
+
+if __name__ == "__main__":
+    run_script(main)
