@@ -131,9 +131,9 @@ class EngineOptions:
     )
     draft_quantization: str | None = option(
         "auto",
-        "fp8, or auto (default): FP8 under --speculation auto, where the GPU has it and it is faster.",
+        "fp8, int8 (on a CPU), or auto (default): under --speculation auto, the one that is faster here, if any.",
         checks.choice,
-        ("auto", "fp8"),
+        ("auto", "fp8", "int8"),
         none_help="Run the drafter as it is stored.",
     )
     revision: str | None = option(

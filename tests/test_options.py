@@ -54,7 +54,7 @@ BAD = {
         "tensor_parallel": [0],
         "context_parallel": [0],
         "trust_special_tokens": ["yes"],
-        "draft_quantization": ["int8", True],
+        "draft_quantization": ["int4", True],
         "revision": ["", "v 1", "../main", 2],
         "draft_revision": ["", "/main", True],
         "adapter": ["", 3, ["one", "two"]],

@@ -10,6 +10,7 @@ from dflash.errors import OptionError
 from dflash.models.drafters.spec import DraftSpec
 from dflash.models.spec import ModelSpec
 from dflash.ops.dispatch import can_be_batch_invariant, has_fp8
+from dflash.ops.int8 import has_int8
 from dflash.runner.config import ResolvedConfig
 from dflash.speculation.dflash import DFlashProposerSpec
 from dflash.speculation.proposer import NULL_PROPOSER, ProposerSpec
@@ -29,6 +30,8 @@ class Feature(Enum):
     VENDOR_GEMM = "the CPU or float32"
     FP8_DRAFTER = 'draft_quantization="fp8"'
     NO_FP8_CORES = "a GPU before Ada"
+    INT8_DRAFTER = 'draft_quantization="int8"'
+    NO_INT8_GEMM = "a GPU, or a CPU without FBGEMM"
 
 
 _USE_CHAINS = "use speculation='auto' or 'chain'"
@@ -49,10 +52,12 @@ UNSUPPORTED: dict[tuple[Feature, Feature], str] = {
     (Feature.CONTEXT_PARALLEL, Feature.TREES): _USE_CHAINS,  # a tree's accepted rows would have to change ranks
     (Feature.HYBRID, Feature.TREES): _USE_CHAINS,  # a recurrent state follows one chain
     (Feature.FP8_DRAFTER, Feature.NO_FP8_CORES): "leave draft_quantization at auto",
+    (Feature.INT8_DRAFTER, Feature.NO_INT8_GEMM): "leave draft_quantization at auto",
 }
 
 # An FP8 GEMM takes one more launch, to quantise its input. A smaller drafter does not read enough to make up for that.
 _LEAST_FP8_BYTES = 256 * 2**20
+_LEAST_INT8_BYTES = 16 * 2**20  # likewise on a CPU
 
 
 def resolve(
@@ -69,15 +74,17 @@ def resolve(
         proposer = proposer_for(options, draft)
         if isinstance(proposer, DFlashProposerSpec) and _has_quantised_head(target):
             proposer = replace(proposer, copies_head=False)
-        if faster := _faster_in_fp8(proposer, options, dtype, device):
+        if faster := _faster_quantised(proposer, options, dtype, device):
             proposer, leaner = faster, proposer
     features = _features_of_options(options) | _features_of_models(target, draft)
     if not can_be_batch_invariant(dtype, device):
         features.add(Feature.VENDOR_GEMM)
     if device.type == "cuda" and not has_fp8(device):
         features.add(Feature.NO_FP8_CORES)
+    if Feature.INT8_DRAFTER in features and not has_int8(device):
+        features.add(Feature.NO_INT8_GEMM)
     if not proposer.max_depth:
-        features -= {Feature.TREES, Feature.FP8_DRAFTER}
+        features -= {Feature.TREES, Feature.FP8_DRAFTER, Feature.INT8_DRAFTER}
     _require_supported(features)
     config = ResolvedConfig(options, target, proposer, _shapes(options, proposer, features), dtype, device, leaner)
     config.cache_planner()  # refuses bad sizes
@@ -92,23 +99,25 @@ def check_options(options: EngineOptions) -> None:
 def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpec:
     if draft is None:
         return NULL_PROPOSER
-    block_size, fp8 = options.block_size or draft.block_size, options.draft_quantization == "fp8"
-    return DFlashProposerSpec(draft, block_size, fp8, head_ranks=options.tensor_parallel)
+    block_size, kind = options.block_size or draft.block_size, options.draft_quantization
+    return DFlashProposerSpec(draft, block_size, kind == "fp8", options.tensor_parallel, int8=kind == "int8")
 
 
 def _has_quantised_head(target: ModelSpec) -> bool:
     return bool(target.quantization and not target.tied and target.quantization.scheme_of("lm_head"))
 
 
-def _faster_in_fp8(
+def _faster_quantised(
     proposer: ProposerSpec, options: EngineOptions, dtype: torch.dtype, device: torch.device
 ) -> ProposerSpec | None:
     """Only `speculation="auto"` may change `emitted` for speed: the other modes measure the drafter as it is stored."""
     is_allowed = options.draft_quantization == options.speculation == "auto" and not options.deterministic
-    if not (isinstance(proposer, DFlashProposerSpec) and is_allowed and dtype != torch.float32 and has_fp8(device)):
+    if not (isinstance(proposer, DFlashProposerSpec) and is_allowed):
         return None
-    quantised = replace(proposer, fp8=True)
-    return quantised if quantised.extra_bytes >= _LEAST_FP8_BYTES else None
+    fp8, int8 = replace(proposer, fp8=True), replace(proposer, int8=True)
+    if dtype == torch.float32:
+        return int8 if int8.extra_bytes >= _LEAST_INT8_BYTES and has_int8(device) else None
+    return fp8 if fp8.extra_bytes >= _LEAST_FP8_BYTES and has_fp8(device) else None
 
 
 def _features_of_options(options: EngineOptions) -> set[Feature]:
@@ -118,6 +127,7 @@ def _features_of_options(options: EngineOptions) -> set[Feature]:
         Feature.TENSOR_PARALLEL: options.tensor_parallel > 1,
         Feature.CONTEXT_PARALLEL: options.context_parallel > 1,
         Feature.FP8_DRAFTER: options.draft_quantization == "fp8",
+        Feature.INT8_DRAFTER: options.draft_quantization == "int8",
     }
     return {feature for feature, is_present in present.items() if is_present}
 

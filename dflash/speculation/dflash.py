@@ -11,7 +11,8 @@ from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
 from dflash.cache.paged import PagedView
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.spec import DraftSpec
-from dflash.models.quant.drafter import fp8_drafter
+from dflash.models.quant.drafter import fp8_copy, quantised_drafter
+from dflash.models.quant.int8 import Int8Linear
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import add_bigram_bonus
@@ -33,6 +34,7 @@ class DFlashProposerSpec:
     fp8: bool = False  # it drafts with an FP8 copy of its layers and of the head
     head_ranks: int = 1  # the tensor-parallel ranks that share the target's head
     copies_head: bool = True  # a head that is quantised already needs no copy
+    int8: bool = False  # as `fp8`, for a CPU
 
     @property
     def taps(self) -> tuple[int, ...]:
@@ -48,7 +50,7 @@ class DFlashProposerSpec:
 
     @property
     def extra_bytes(self) -> int:
-        if not self.fp8:
+        if not (self.fp8 or self.int8):
             return 0
         stack = self.draft.stack
         layer = 2 * (stack.heads + stack.kv_heads) * stack.head_dim + 3 * stack.intermediate_size
@@ -78,9 +80,9 @@ class DFlashProposerSpec:
     def build(self, resources: ProposerResources) -> Proposer:
         drafter, target = resources.pair.drafter, resources.pair.target
         assert drafter is not None
-        if self.fp8:
+        if self.fp8 or self.int8:
             with torch.no_grad():
-                drafter, target = fp8_drafter(drafter, target)
+                drafter, target = quantised_drafter(drafter, target, fp8_copy if self.fp8 else Int8Linear)
         return DFlashProposer(drafter, target, resources, self.block_size)
 
 

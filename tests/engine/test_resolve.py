@@ -22,6 +22,7 @@ OPTIONS = {
     Feature.TENSOR_PARALLEL: {"tensor_parallel": 2},
     Feature.CONTEXT_PARALLEL: {"context_parallel": 2},
     Feature.FP8_DRAFTER: {"draft_quantization": "fp8"},
+    Feature.INT8_DRAFTER: {"draft_quantization": "int8"},
 }
 SECOND = {"conv_kernel_size": 2, "conv_group_size": 8, "selector_rank": 4, "selector_top_k": 3}
 
@@ -41,6 +42,7 @@ def resolved(pair, tmp_path_factory):
         place = (torch.float32, torch.device("cpu")) if Feature.VENDOR_GEMM in features else GPU
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("dflash.engine.resolve.has_fp8", lambda device: Feature.NO_FP8_CORES not in features)
+            patch.setattr("dflash.engine.resolve.has_int8", lambda device: Feature.NO_INT8_GEMM not in features)
             return resolve(options, target, drafts[Feature.DFLASH2 in features], *place)
 
     return resolve_with

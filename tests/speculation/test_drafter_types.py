@@ -6,6 +6,7 @@ import torch
 from dflash import OptionError, SamplingParams
 from dflash.eval.doctor import diagnose
 from dflash.models.quant.linear import QuantLinear
+from dflash.ops.int8 import has_int8
 from dflash.sampling.tree import Tree
 from tests.support import tiny
 from tests.support.oracles import solo, traces
@@ -59,20 +60,23 @@ def test_the_fp8_copy_drafts_nearly_as_the_drafter_does_and_leaves_the_pair_alon
 
 
 def on_ranks(rank, pair):
-    return traces(pair.engine(tensor_parallel=2, draft_quantization="fp8").generate(PROMPTS, PARAMS))
+    kinds = ("fp8", "int8") if has_int8(torch.device("cpu")) else ("fp8",)
+    return [traces(pair.engine(tensor_parallel=2, draft_quantization=k).generate(PROMPTS, PARAMS)) for k in kinds]
 
 
-def test_an_fp8_drafter_under_tensor_parallelism(pair):
+def test_a_quantised_drafter_under_tensor_parallelism(pair):
     """Each rank scales its own part of a row, so the drafts are not those of one process."""
     (first, second), wanted = results(2, on_ranks, pair), pair.engine().generate(PROMPTS, PARAMS)
     assert first == second
-    assert [tokens for tokens, _ in first] == [out.token_ids for out in wanted]
-    assert sum(len(emitted) for _, emitted in first) == pytest.approx(steps(wanted), rel=0.1)
+    for answers in first:
+        assert [tokens for tokens, _ in answers] == [out.token_ids for out in wanted]
+        assert sum(len(emitted) for _, emitted in answers) == pytest.approx(steps(wanted), rel=0.1)
 
 
-def test_the_doctor_examines_only_the_drafter_as_stored(pair):
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+def test_the_doctor_examines_only_the_drafter_as_stored(pair, kind):
     with pytest.raises(OptionError, match="as it is stored"):
-        diagnose(pair.engine(draft_quantization="fp8"), ["abc"])
+        diagnose(pair.engine(draft_quantization=kind), ["abc"])
 
 
 @DEVICES

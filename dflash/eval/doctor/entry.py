@@ -44,7 +44,7 @@ def diagnose(
 def require_chain(options: EngineOptions) -> None:
     if options.draft is None:
         raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
-    if options.draft_quantization == "fp8":
+    if options.draft_quantization not in (None, "auto"):
         raise OptionError("the doctor examines the drafter as it is stored; leave out draft_quantization")
     if options.speculation != "chain":
         raise OptionError(

@@ -1,6 +1,7 @@
-"""FP8 copies of a drafter and of the target's head."""
+"""Quantised copies of a drafter and of the target's head."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 
@@ -13,7 +14,7 @@ from dflash.models.target import Target
 from dflash.ops.quant_weight import Layout, QuantWeight
 
 
-def _fp8_copy(source: Linear) -> QuantLinear:
+def fp8_copy(source: Linear) -> QuantLinear:
     """Has one scale for each output, and rounds its inputs to FP8 on every device."""
     with torch.device(source.weight.device):
         weight = QuantWeight(Layout("fp8", source.outputs, source.inputs, fp8_inputs=True))
@@ -21,8 +22,8 @@ def _fp8_copy(source: Linear) -> QuantLinear:
     return QuantLinear(source, weight)
 
 
-def fp8_drafter(drafter: Drafter, target: Target) -> tuple[Drafter, Target]:
-    """Returns a drafter whose layers are FP8, and the target with a quantised head for it. All else is shared.
+def quantised_drafter(drafter: Drafter, target: Target, copy_of: Callable[[Linear], Linear]) -> tuple[Drafter, Target]:
+    """Returns a drafter whose layers are quantised, and the target with a quantised head for it. All else is shared.
 
     The GEMMs that make the draft context stay as they are: they are small, and a few channels of the taps are vast.
     """
@@ -37,11 +38,11 @@ def fp8_drafter(drafter: Drafter, target: Target) -> tuple[Drafter, Target]:
         *drafter.context_projection(),
     )
     # `deepcopy` takes what its memo holds for an object in place of a copy of it.
-    memo = {id(kept): kept for kept in shared} | {id(linear): _fp8_copy(linear) for linear in linears}
+    memo = {id(kept): kept for kept in shared} | {id(linear): copy_of(linear) for linear in linears}
     quantised = copy.deepcopy(drafter, memo)
     if drafter.lm_head or isinstance(target.head, QuantLinear):
         return quantised, target
     drafting = copy.copy(target)
-    drafting._modules = dict(target._modules) | {"lm_head": _fp8_copy(target.head)}
+    drafting._modules = dict(target._modules) | {"lm_head": copy_of(target.head)}
     vars(drafting).pop("lm_head", None)  # a tied target has None there
     return quantised, drafting
