@@ -46,6 +46,12 @@ class KvCacheConfig:
         1,
         _MAX_PAGE,
     )
+    dtype: str | None = option(
+        None,
+        "fp8 halves the KV cache, and changes the text. Default: auto, the model's type.",
+        checks.choice,
+        ("auto", "fp8"),
+    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)

@@ -31,7 +31,7 @@ from triton.runtime.jit import JITFunction
 
 from dflash import known
 from dflash.bench.shapes import FORMATS, SHAPE_NAMES, SMOLLM2, shape_configs
-from dflash.config import EngineOptions
+from dflash.config import EngineOptions, KvCacheConfig
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError
 from dflash.models.drafters.spec import draft_spec
@@ -68,6 +68,7 @@ VARIANTS: tuple[dict[str, Any], ...] = (
     {"deterministic": True},
     {"context_parallel": 2, "speculation": "chain"},
     {"draft_quantization": "fp8", "speculation": "chain"},
+    {"kv_cache": KvCacheConfig(dtype="fp8"), "speculation": "chain"},
 )
 BATCHES = (1, 32)
 PREFILLS = (PrefillSize(16, 1), PrefillSize(128, 8), PrefillSize(4096, 32))

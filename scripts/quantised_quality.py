@@ -86,9 +86,8 @@ def main() -> int:
     windows = list(torch.tensor(Tokenizer.load(source).backend.encode(text)).split(WINDOW))
     options = EngineOptions(given.model, given.draft, speculation="chain", max_batch=given.limit, max_seq_len=2048)
     names = [Path(file or "built-in").name for file in given.prompts]
-    print(
-        f"{sum(map(len, windows)):,} tokens\n\n| Weights | Perplexity | {' | '.join(names)} |\n|{'---|' * (len(names) + 2)}"
-    )
+    print(f"{sum(map(len, windows)):,} tokens\n")
+    print(f"| Weights | Perplexity | {' | '.join(names)} |\n|{'---|' * (len(names) + 2)}")
     with tempfile.TemporaryDirectory() as folder:
         write_int4(source, Path(folder), given.group)
         for name, own in (("as stored", {}), ("FP8", {"quantization": "fp8"}), ("int4", {"model": folder})):

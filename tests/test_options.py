@@ -37,6 +37,7 @@ BAD = {
         "avg_seq_len": [0],
         "prefix_caching": ["no"],
         "interleave": [0, 1.5],
+        "dtype": ["int8", 8],
     },
     EngineOptions: {
         "model": ["", " ", None, 3],

@@ -83,7 +83,7 @@ def step_bytes(pair: Pair, touched: float = 0) -> float:
     return sum(weight.nbytes for weight in step_weights(pair)) + experts
 
 
-def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
+def cache_bytes(pair: Pair, context: int, ranks: int = 1, fp8: bool = False) -> int:
     """Counts the bytes that a step reads for one request: its KV cache and its recurrent state.
 
     `ranks` context-parallel ranks share the target's KV cache.
@@ -94,7 +94,8 @@ def cache_bytes(pair: Pair, context: int, ranks: int = 1) -> int:
         spec = pair.drafter.spec
         seen = sum(min(context, mask.window or context) for mask in spec.masks)
         entries += seen * spec.stack.kv_heads * spec.stack.head_dim
-    return 2 * entries * itemsize + (target.delta.state_bytes(target.recurrent_layers, itemsize) if target.delta else 0)
+    state = target.delta.state_bytes(target.recurrent_layers, itemsize) if target.delta else 0
+    return 2 * entries * (1 if fp8 else itemsize) + state
 
 
 def products_seconds(pair: Pair, rows: int, touched: float = 0, repeats: int = 9) -> float:

@@ -115,7 +115,8 @@ def _time(
             engine.abort(number)
         first_token = 1e3 * cold_first_token_seconds(engine, context, params) if batch == 1 else None
     touched = _experts_touched(pair, sized, prompts, params, steps)
-    floor_bytes = step_bytes(pair, touched) + batch * cache_bytes(pair, context, options.context_parallel)
+    each_request = cache_bytes(pair, context, options.context_parallel, options.kv_cache.dtype == "fp8")
+    floor_bytes = step_bytes(pair, touched) + batch * each_request
     floor_bytes -= fp8_bytes * (itemsize - 1)
     recurrent = None
     if delta := spec.delta:

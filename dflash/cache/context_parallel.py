@@ -23,7 +23,7 @@ class ContextParallelView(PagedView):
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         pool = self.cache.pool
         part = partial_attention(self.store(layer, qkv, spec), pool[layer], self.rows, self.max_keys)
-        return merge_partial_attention(self.ranks.all_gather(part), pool.dtype)
+        return merge_partial_attention(self.ranks.all_gather(part), self.cache.dtype)
 
 
 class ContextParallelCache(PagedCache):

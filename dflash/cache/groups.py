@@ -29,6 +29,7 @@ class CacheGroup:
     window: int | None = None
     ranks: int = 1  # context-parallel ranks, which each hold a part of the tokens
     state_bytes: int = 0  # of a recurrent group
+    fp8: bool = False  # K/V are stored in FP8, and `dtype` is that of the queries and results
 
     @property
     def is_paged(self) -> bool:
@@ -38,4 +39,5 @@ class CacheGroup:
         """Returns one rank's bytes of a page that covers `tokens`. A recurrent group's page is one whole state."""
         if not self.is_paged:
             return self.state_bytes
-        return tokens // self.ranks * self.layers * 2 * self.kv_heads * self.head_dim * ITEM_BYTES[self.dtype]
+        item_bytes = 1 if self.fp8 else ITEM_BYTES[self.dtype]
+        return tokens // self.ranks * self.layers * 2 * self.kv_heads * self.head_dim * item_bytes

@@ -34,7 +34,7 @@ class PagedView:
 
     def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         """Writes the rows' K/V, and returns their queries."""
-        return rope_and_cache(qkv, spec, self.cache.pool[layer], self.addresses)
+        return rope_and_cache(qkv, spec, self.cache.pool[layer], self.addresses, self.cache.dtype)
 
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         queries = self.store(layer, qkv, spec)
@@ -74,7 +74,8 @@ class PagedCache:
         self.group = group = pool.group
         self.layout = PageLayout(plan.page_size // group.ranks, plan.kernel_page_size)
         shape = group.layers, 2, pool.pages * self.layout.page_size, group.kv_heads, group.head_dim
-        self.pool = torch.empty(shape, dtype=getattr(torch, group.dtype), device=device)
+        self.dtype: torch.dtype = getattr(torch, group.dtype)
+        self.pool = torch.empty(shape, dtype=torch.uint8 if group.fp8 else self.dtype, device=device)
         self.table = torch.full(
             (slots, plan.request_pages * self.layout.parts), SCRATCH_PAGE, dtype=torch.int32, device=device
         )

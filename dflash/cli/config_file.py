@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from dflash import checks
-from dflash.cli.flags import Flag
+from dflash.cli.flags import Flag, cache_key
 from dflash.errors import OptionError
 
 MAX_BYTES = 2**20
@@ -68,7 +68,9 @@ def _entries(node: yaml.Node | None, path: Path, top: bool = True) -> Iterator[t
         raise OptionError(f"{path}, line {node.start_mark.line + 1}: expected lines of the form `key: value`")
     for key, value in node.value:
         if top and key.value == _SECTION:
-            yield from _entries(value, path, top=False)
+            for inner, own in _entries(value, path, top=False):
+                inner.value = cache_key(inner.value)
+                yield inner, own
         else:
             yield key, value
 

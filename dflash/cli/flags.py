@@ -78,3 +78,8 @@ class Flag:
         if self.none_help and self.kind is NAME_OR_PATH and checks.means_none(values[0]):
             return None
         return values if self.many else values[0]
+
+
+def cache_key(name: str) -> str:
+    """Returns the flat key of a field of `KvCacheConfig`. The engine has a `dtype` of its own."""
+    return "kv_cache_dtype" if name == "dtype" else name

@@ -1,13 +1,13 @@
 """The flags that commands share, derived from the declarations of the engine's and the sampler's options."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from types import UnionType
 from typing import Any, get_args, get_origin
 
 from dflash import checks
 from dflash.cli.command import Given
-from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, SWITCH, TEXT, Flag
+from dflash.cli.flags import INTEGER, NAME_OR_PATH, NUMBER, SWITCH, TEXT, Flag, cache_key
 from dflash.config import EngineOptions, KvCacheConfig
 from dflash.request import SamplingParams
 
@@ -25,7 +25,8 @@ def _flags_of(options: type) -> Iterator[Flag]:
         yield Flag(option.name, kind, declared.help, many, declared.none_help)
 
 
-ENGINE_FLAGS = (*_flags_of(EngineOptions), *_flags_of(KvCacheConfig))
+_CACHE_FLAGS = [replace(flag, key=cache_key(flag.key)) for flag in _flags_of(KvCacheConfig)]
+ENGINE_FLAGS = (*_flags_of(EngineOptions), *_CACHE_FLAGS)
 SAMPLING_FLAGS = tuple(_flags_of(SamplingParams))
 
 
@@ -36,7 +37,8 @@ def fields_of(options: type, given: Given) -> dict[str, Any]:
 
 def engine_options(given: Given, **defaults: Any) -> EngineOptions:
     """`defaults` are the command's own, where they differ from the engine's."""
-    cache = KvCacheConfig(**fields_of(KvCacheConfig, given))
+    keys = {option.name: cache_key(option.name) for option in fields(KvCacheConfig)}
+    cache = KvCacheConfig(**{name: given[key] for name, key in keys.items() if key in given})
     return EngineOptions(**fields_of(EngineOptions, defaults | given), kv_cache=cache)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.dispatch import op
+from dflash.ops.fp8_kv import from_cache
 
 _GATHERED_VALUES = 2**26  # the torch form copies about so many values of K/V at a time
 
@@ -61,7 +62,7 @@ def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> 
     if (mask, max_keys) not in rows.shared:
         rows.shared[mask, max_keys] = _keys_of_blocks(rows, mask, max_keys)
     addresses, seen = rows.shared[mask, max_keys]
-    k, v = cache.index_select(1, addresses).view(2, batch, -1, kv_heads, dim).transpose(2, 3).float()
+    k, v = from_cache(cache.index_select(1, addresses), torch.float32).view(2, batch, -1, kv_heads, dim).transpose(2, 3)
     queries = q.view(batch, count, kv_heads, -1).transpose(1, 2).reshape(batch, kv_heads, -1, dim).float()
     scores = (queries * dim**-0.5 @ k.mT).unflatten(2, (count, -1))
     weights = scores.where(seen, -torch.inf).softmax(-1)
@@ -96,7 +97,7 @@ def _chunk(q: Tensor, cache: Tensor, rows: Rows, slot: int, mask: Mask) -> Tenso
     """One request's chunk of a prompt."""
     cached = int(rows.lengths[slot])
     keys = torch.arange(cached + len(q), device=q.device)
-    k, v = cache.index_select(1, _addresses(rows, slot, keys)).transpose(1, 2)[:, None]
+    k, v = from_cache(cache.index_select(1, _addresses(rows, slot, keys)), q.dtype).transpose(1, 2)[:, None]
     seen = keys <= keys[cached:, None] if mask.causal and cached else None
     out = F.scaled_dot_product_attention(
         q.transpose(0, 1)[None], k, v, seen, is_causal=mask.causal and not cached, enable_gqa=True

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.dispatch import op
+from dflash.ops.fp8_kv import from_cache
 
 _TILE = 256  # rows of a prompt whose scores exist at once
 
@@ -35,7 +36,8 @@ def _attend_own_keys(q: Tensor, cache: Tensor, rows: Rows, slots: Tensor, before
     keys = torch.arange(math.ceil(max_keys / (layout.world * layout.interleave)) * layout.interleave, device=q.device)
     size = layout.kernel_page_size
     addresses = rows.table[slots[:, None], keys // size].long() * size + keys % size
-    k, v = cache.index_select(1, addresses.flatten()).view(2, batch, len(keys), kv_heads, dim).transpose(2, 3).float()
+    gathered = from_cache(cache.index_select(1, addresses.flatten()), torch.float32)
+    k, v = gathered.view(2, batch, len(keys), kv_heads, dim).transpose(2, 3)
     seen = layout.positions(keys) <= before[:, None, None] + torch.arange(count, device=q.device)[:, None]
     v = v.where(seen[:, None, -1, :, None], 0)  # storage past the last row may hold NaN
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dflash.ops.dispatch import op
+from dflash.ops.fp8_kv import is_fp8, to_cache
 from dflash.ops.linear import sum_partials
 from dflash.ops.norm import rms_norm
 
@@ -69,20 +70,24 @@ def split_heads(qkv: Tensor, spec: HeadSpec, dtype: torch.dtype | None = None) -
 
 
 @op
-def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+def rope_and_cache(
+    qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
     """Writes each row's K and V to `cache` `[2, tokens, kv_heads, head_dim]` and returns the queries.
 
+    The queries are in `dtype`, which an FP8 cache needs to be given; by default it is the cache's.
     A row with address -1 is skipped; address 0, which is scratch, may then keep what it held.
 
     A mask can hide a key but not a value, since zero times NaN is NaN. So a non-finite value is stored as zero and
     its key as NaN: it reaches the rows that attend to it, and no others.
     """
-    q, k, v = split_heads(qkv, spec, cache.dtype)
+    q, k, v = split_heads(qkv, spec, torch.float32 if is_fp8(cache) else cache.dtype)
+    q = q.to(dtype or cache.dtype)
     if cache.is_cpu and math.isfinite(v.sum()) and -1 not in addresses.tolist():  # a CPU need not wait to look
-        cache.index_copy_(1, addresses, torch.stack((k, v)))
+        cache.index_copy_(1, addresses, to_cache(torch.stack((k, v)), cache))
         return q
     finite = v.isfinite().all(-1, keepdim=True)
-    fresh = torch.stack((k.where(finite, torch.nan), v.where(finite, 0)))
+    fresh = to_cache(torch.stack((k.where(finite, torch.nan), v.where(finite, 0))), cache)
     places = addresses.clamp(min=0)
     cache.index_copy_(1, places, fresh.where(addresses[:, None, None] >= 0, cache[:, :1]))
     return q

@@ -68,7 +68,8 @@ class ResolvedConfig:
             head_dim=target.head_dim,
             ranks=self.options.context_parallel,
         )
-        groups = [attention, *self.proposer.cache_groups(proposers)]
+        fp8 = self.options.kv_cache.dtype == "fp8"
+        groups = [replace(group, fp8=fp8) for group in (attention, *self.proposer.cache_groups(proposers))]
         if target.delta:
             layers = target.recurrent_layers
             size = target.delta.state_bytes(layers, self.dtype.itemsize)

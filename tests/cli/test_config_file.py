@@ -17,7 +17,9 @@ temperature: 1e-1
 ignore_eos: yes
 stop: [007, no, "é\\n"]
 stop_token_ids: 2,7
+dtype: float16
 kv_cache:
+  dtype: fp8
   max_bytes: 8_000
   pool_ratio:
     - 0.8
@@ -30,6 +32,8 @@ VALUES = {
     "ignore_eos": True,
     "stop": ["007", "no", "é\n"],
     "stop_token_ids": [2, 7],
+    "dtype": "float16",
+    "kv_cache_dtype": "fp8",
     "max_bytes": 8000,
     "pool_ratio": [0.8, 0.2],
 }

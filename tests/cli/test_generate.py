@@ -52,7 +52,7 @@ def test_without_a_drafter_and_without_a_step(cli, pair):
 
 def test_every_option_has_a_flag():
     names = {option.name for kind in (EngineOptions, KvCacheConfig, SamplingParams) for option in fields(kind)}
-    assert {flag.key for flag in COMMAND.flags} >= names - {"kv_cache"}
+    assert {flag.key for flag in COMMAND.flags} >= names - {"kv_cache"} | {"kv_cache_dtype"}
 
 
 def test_logprobs_are_listed_by_generate_and_refused_by_eval(cli, pair):

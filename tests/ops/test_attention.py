@@ -6,10 +6,11 @@ import torch
 
 from dflash.ops.address import PageLayout, Rows
 from dflash.ops.attention import Mask, paged_attention
+from dflash.ops.fp8 import FP8
 from tests.support.kernels import DEVICE, HALF, assert_near, both_dtypes, both_forms, ints, kernel, noise
 
 
-def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=None, padding=0):
+def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=None, padding=0, fp8=False):
     """Runs (cached, new) spans over scattered pages in a pool of NaN; returns that and a row-by-row reference."""
     heads, kv_heads, dim = shape
     width = max(sum(span) for span in spans) // page + 1
@@ -20,6 +21,8 @@ def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=N
     q, wanted = noise(sum(counts), heads, dim, dtype=dtype), []
     for slot, ((cached, new), queries) in enumerate(zip(spans, q.split(counts), strict=True)):
         kv = noise(2, cached + new, kv_heads, dim, dtype=dtype, seed=slot)
+        if fp8:
+            kv = kv.to(FP8).to(dtype)
         if poison is not None:
             kv[0, cached + poison] = torch.nan
         cache[:, [pages[slot * width + p // page] * page + p % page for p in range(cached + new)]] = kv
@@ -34,6 +37,7 @@ def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=N
     order = ints(list(range(len(spans))))
     lengths, starts = ints([cached for cached, _ in spans]).flip(0), ints([0, *accumulate(counts)])
     rows = Rows(order.flip(0), starts, lengths, table.flip(0), PageLayout(page, page), max(counts), uniform)
+    cache = cache.to(FP8).view(torch.uint8) if fp8 else cache
     got = function(torch.cat((q, q.new_full((padding, heads, dim), torch.nan))), cache, rows, mask, width * page)
     assert len(got) == len(q) + padding
     return got[: len(q)], torch.stack(wanted)
@@ -129,11 +133,27 @@ def test_a_key_of_nan_reaches_the_rows_that_see_it_and_no_other(form, cached):
     assert_near(got[sound], wanted[sound], torch.float32)
 
 
+@both_forms
+@both_dtypes
+@pytest.mark.parametrize("spans", [[(3, 4), (200, 4)], [(0, 40), (70, 5)]], ids=["blocks", "chunks"])
+def test_an_fp8_cache(form, dtype, spans):
+    uniform = spans[0][1] == spans[1][1]
+    poison = 3 if uniform else None
+    got, wanted = attend(form(paged_attention), spans, (2, 1, 16), dtype, causal, Mask(), uniform, 16, poison, fp8=True)
+    sound = wanted.isfinite().all(1)
+    assert got[~sound].isnan().all()
+    assert_near(got[sound], wanted[sound], dtype)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sms", [1, 132], ids=["large tiles", "split keys"])
 @pytest.mark.parametrize(
-    ("shape", "dtype", "page"),
-    [((9, 3, 64), torch.float16, 16), ((8, 2, 128), torch.bfloat16, 16), ((6, 1, 256), torch.bfloat16, 48)],
+    ("shape", "dtype", "page", "fp8"),
+    [
+        ((9, 3, 64), torch.float16, 16, False),
+        *(((8, 2, 128), torch.bfloat16, 16, fp8) for fp8 in (False, True)),
+        *(((6, 1, 256), torch.bfloat16, 48, fp8) for fp8 in (False, True)),
+    ],
 )
 class TestHopper:
     """Its kernel copies runs of 16 keys, so the requests end at many places in a run, and in a tile."""
@@ -148,20 +168,20 @@ class TestHopper:
         monkeypatch.delattr(attention, "attend")
 
     @pytest.mark.parametrize("kind", ["causal", "whole block", "tree"])
-    def test_blocks(self, shape, dtype, page, kind):
+    def test_blocks(self, shape, dtype, page, fp8, kind):
         spans = [(cached, 24) for cached in (0, 7, 104, 105, 1011)]
         masks = {"causal": (causal, Mask()), "whole block": (lambda row, other: True, Mask(causal=False))}
         sees, mask = masks.get(kind) or random_tree(24, len(spans))
-        assert_near(*attend(kernel(paged_attention), spans, shape, dtype, sees, mask, True, page), dtype)
+        assert_near(*attend(kernel(paged_attention), spans, shape, dtype, sees, mask, True, page, fp8=fp8), dtype)
 
-    def test_padded_chunks(self, shape, dtype, page):
+    def test_padded_chunks(self, shape, dtype, page, fp8):
         spans = [(0, 150), (900, 1), (0, 0), (121, 40), (0, 1), (0, 0)]
-        got = attend(kernel(paged_attention), spans, shape, dtype, causal, Mask(), False, page, padding=9)
+        got = attend(kernel(paged_attention), spans, shape, dtype, causal, Mask(), False, page, padding=9, fp8=fp8)
         assert_near(*got, dtype)
 
-    def test_a_key_of_nan_reaches_only_the_rows_that_see_it(self, shape, dtype, page):
+    def test_a_key_of_nan_reaches_only_the_rows_that_see_it(self, shape, dtype, page, fp8):
         spans = [(3, 24), (700, 24)]
-        got, wanted = attend(kernel(paged_attention), spans, shape, dtype, causal, Mask(), True, page, poison=20)
+        got, wanted = attend(kernel(paged_attention), spans, shape, dtype, causal, Mask(), True, page, 20, fp8=fp8)
         sound = wanted.isfinite().all(1)
         assert sound.tolist() == ([True] * 20 + [False] * 4) * 2
         assert got[~sound].isnan().all()

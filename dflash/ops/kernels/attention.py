@@ -14,9 +14,12 @@ from torch import Tensor
 
 from dflash.ops.address import Rows
 from dflash.ops.attention import Mask
+from dflash.ops.fp8_kv import is_fp8
 from dflash.ops.kernels.attention_tile import locate_queries
+from dflash.ops.kernels.fp8_kv import from_cache
 from dflash.ops.kernels.launch import (
     cdiv,
+    has_fp8_casts,
     has_gluon,
     has_large_tiles,
     next_power_of_2,
@@ -31,7 +34,7 @@ FIXED_SPLITS = 8  # a batch-invariant pass cannot let the batch choose the numbe
 
 
 @triton.jit
-def _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, BD):
+def _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, BD, DTYPE, HAS_FP8):
     """Loads `BN` keys from number `base`, and their values. Without `held`, all of them exist."""
     key, d = tl.arange(0, BN), tl.arange(0, BD)[None, :]
     if BN % PAGE == 0:  # every tile then has the same offsets in its pages
@@ -44,8 +47,8 @@ def _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, 
         k, v = tl.load(keys + at), tl.load(values + at)
     else:
         live = held[:, None] & (d < DIM)
-        k, v = tl.load(keys + at, live, other=0.0), tl.load(values + at, live, other=0.0)
-    return k, v
+        k, v = tl.load(keys + at, live, other=0), tl.load(values + at, live, other=0)
+    return from_cache(k, DTYPE, HAS_FP8), from_cache(v, DTYPE, HAS_FP8)
 
 
 @triton.jit
@@ -62,7 +65,8 @@ def _attend(
     q, keys, values, out, lse, slots, starts, lengths, table, ancestors, requests, tiles_each, table_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
-    WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, UNMASKED: tl.constexpr, PDL: tl.constexpr,
+    WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, UNMASKED: tl.constexpr, HAS_FP8: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
@@ -86,6 +90,8 @@ def _attend(
     head = (start + row) * (KV_HEADS * GROUP) + kv_head * GROUP + lane % GROUP  # counts over all rows
     d = tl.arange(0, BD)[None, :]
     queries = tl.load(q + head[:, None] * DIM + d, real[:, None] & (d < DIM), other=0.0)
+    if keys.dtype.element_ty == tl.uint8 and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # one instruction turns FP8 into that
     if ancestors is not None:
         bits = tl.load(ancestors + start + row, real, other=0)
 
@@ -102,7 +108,7 @@ def _attend(
         held = key < end
         if WINDOW:
             held &= key >= begin
-        k, v = _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, BD)
+        k, v = _load_kv(keys, values, pages, kv_head, base, held, KV_HEADS, DIM, PAGE, BN, BD, queries.dtype, HAS_FP8)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if WORLD > 1:
             key = (key // INTERLEAVE * WORLD + RANK) * INTERLEAVE + key % INTERLEAVE
@@ -117,7 +123,9 @@ def _attend(
         top, mass, acc = _online_softmax(tl.where(seen, scores, float("-inf")), v, scale, top, mass, acc)
     if UNMASKED:  # this loop comes last, so that few values stay in registers across it
         for base in range(split * BN, seen_by_all // BN * BN, SPLITS * BN):
-            k, v = _load_kv(keys, values, pages, kv_head, base, None, KV_HEADS, DIM, PAGE, BN, BD)
+            k, v = _load_kv(
+                keys, values, pages, kv_head, base, None, KV_HEADS, DIM, PAGE, BN, BD, queries.dtype, HAS_FP8
+            )
             scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
             top, mass, acc = _online_softmax(scores, v, scale, top, mass, acc)
 
@@ -217,14 +225,16 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
     _attend[plan.grid](
         q, cache[0], cache[1], *plan.arguments,
         BD=width, WORLD=layout.world, RANK=layout.rank, INTERLEAVE=layout.interleave, WINDOW=mask.window or 0,
-        UNMASKED=unmasked, **plan.constants, **tiling, **pdl_options(q.device),
+        UNMASKED=unmasked, HAS_FP8=is_fp8(cache) and has_fp8_casts(q.device), **plan.constants, **tiling,
+        **pdl_options(q.device),
     )  # fmt: skip
     return plan.parts, plan.lse
 
 
-def _suits_hopper(q: Tensor, rows: Rows, mask: Mask) -> bool:
+def _suits_hopper(q: Tensor, cache: Tensor, rows: Rows, mask: Mask) -> bool:
     plain = rows.layout.world == 1 and not mask.window and not rows.batch_invariant
-    fits_tma = q.element_size() == 2 and q.shape[2] in (64, 128, 256) and rows.layout.kernel_page_size % 16 == 0
+    widths = (128, 256) if is_fp8(cache) else (64, 128, 256)
+    fits_tma = q.element_size() == 2 and q.shape[2] in widths and rows.layout.kernel_page_size % 16 == 0
     return plain and fits_tma and has_gluon(q.device)
 
 
@@ -233,14 +243,17 @@ def _attend_on_hopper(q: Tensor, cache: Tensor, rows: Rows, mask: Mask) -> tuple
 
     (count, heads, dim), sms = q.shape, sm_count(q.device)
     large = rows.max_rows * heads // cache.shape[2] > 64 and count * heads // 128 >= 0.75 * sms
-    tiling = hopper.tiling(dim, large)
+    tiling = hopper.tiling(dim, large, is_fp8(cache))
     plan = _plan(q, cache, rows, mask, tiling["BM"], sms)
-    hopper._attend[plan.grid](q, *hopper.in_runs(cache), *plan.arguments, **plan.constants, **tiling, launch_pdl=True)
+    hopper._attend[plan.grid](
+        q, *hopper.in_runs(cache), *plan.arguments, **plan.constants, **tiling,
+        LEAST_TILES=cdiv(hopper.LEAST_KEYS, tiling["BN"]), launch_pdl=True,
+    )  # fmt: skip
     return plan.parts, plan.lse
 
 
 def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> Tensor:
-    if _suits_hopper(q, rows, mask):
+    if _suits_hopper(q, cache, rows, mask):
         parts, lse = _attend_on_hopper(q, cache, rows, mask)
     else:
         parts, lse = attend(q, cache, rows, mask, in_parts=False)

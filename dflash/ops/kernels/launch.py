@@ -67,6 +67,10 @@ def has_large_tiles(device: torch.device) -> bool:
     return card_of(device).shared_bytes > 192 * 1024
 
 
+def has_fp8_casts(device: torch.device) -> bool:
+    return card_of(device).capability >= 89
+
+
 def has_gluon(device: torch.device) -> bool:
     """Tells whether the kernels in `hopper` run. Gluon changes with each Triton, so they need one that they ran on."""
     return card_of(device).capability == 90 and triton.__version__.startswith(("3.6.", "3.7."))

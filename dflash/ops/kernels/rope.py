@@ -1,7 +1,9 @@
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from dflash.ops.kernels.fp8_kv import to_cache
 from dflash.ops.kernels.launch import cdiv, next_power_of_2, pdl_options, pdl_wait
 from dflash.ops.kernels.norm import load_partials
 from dflash.ops.rope import HeadSpec, Rotation
@@ -73,19 +75,21 @@ def _rope_and_cache(
         tl.store(q_at + near, low, inside & is_q)
         tl.store(q_at + far, high, inside & is_q)
 
-    dtype = values.dtype.element_ty
+    dtype = tl.float32 if values.dtype.element_ty == tl.uint8 else values.dtype.element_ty
     finite = tl.min((_is_finite(value_low, dtype) & _is_finite(value_high, dtype)).to(tl.int32), 1)[:, None] > 0
     place, write = (address * KV_HEADS + head - HEADS) * DIM, inside & ~is_q & (address >= 0)
-    tl.store(keys + place + near, tl.where(finite, low, float("nan")), write)
-    tl.store(keys + place + far, tl.where(finite, high, float("nan")), write)
-    tl.store(values + place + near, tl.where(finite, value_low, 0.0), write)
-    tl.store(values + place + far, tl.where(finite, value_high, 0.0), write)
+    tl.store(keys + place + near, to_cache(tl.where(finite, low, float("nan")), keys), write)
+    tl.store(keys + place + far, to_cache(tl.where(finite, high, float("nan")), keys), write)
+    tl.store(values + place + near, to_cache(tl.where(finite, value_low, 0.0), values), write)
+    tl.store(values + place + far, to_cache(tl.where(finite, value_high, 0.0), values), write)
 
 
-def rope_and_cache(qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor) -> Tensor:
+def rope_and_cache(
+    qkv: Tensor, spec: HeadSpec, cache: Tensor, addresses: Tensor, dtype: torch.dtype | None = None
+) -> Tensor:
     (splits, rows, _), rotation, half = qkv.shape, spec.rotation, next_power_of_2(spec.head_dim // 2)
     lanes = max(1, 512 // half)  # the same for any number of rows, which makes the norm's sums batch-invariant
-    q = cache.new_empty(rows, spec.q_heads, spec.head_dim)
+    q = cache.new_empty(rows, spec.q_heads, spec.head_dim, dtype=dtype)
     _rope_and_cache[(cdiv(rows * (spec.q_heads + spec.kv_heads), lanes),)](
         qkv, spec.q_norm, spec.k_norm, *_cos_sin(rotation), addresses, q if spec.q_heads else None,
         cache[0], cache[1], rows, qkv.stride(0), qkv.stride(1), spec.eps, spec.norm_offset,

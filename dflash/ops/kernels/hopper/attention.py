@@ -2,6 +2,8 @@
 
 One warp copies K and V into a ring of buffers by TMA, a run of 16 tokens at a time. One or two warpgroups of 64 queries
 each use them, and launch a tile's scores together with the values of the tile before.
+
+An FP8 cache is copied into a ring of its own, from which one more warpgroup fills the first with float16.
 """
 
 from torch import Tensor
@@ -20,7 +22,7 @@ from dflash.ops.kernels.attention_tile import locate_queries
 from dflash.ops.kernels.hopper import thread_barrier
 from dflash.ops.kernels.launch import pdl_wait
 
-LEAST_TILES = gl.constexpr(2)  # of keys, for each split
+LEAST_KEYS = 128  # for each split
 
 
 @gluon.jit
@@ -35,7 +37,9 @@ def _copy_tiles(cache, values_from, pages, tiles, ring, early, PAGE: gl.constexp
     RING: gl.constexpr = buffers.shape[0]
     BN: gl.constexpr = buffers.shape[1]
     DIM: gl.constexpr = buffers.shape[2]
-    boxes = buffers._reinterpret(buffers.dtype, [RING * (DIM // 64) * (BN // 16), 1, 16, 64], cache.layout)
+    SIZE: gl.constexpr = buffers.dtype.primitive_bitwidth // 8
+    BOX: gl.constexpr = 128 // SIZE  # the width of one copy
+    boxes = buffers._reinterpret(buffers.dtype, [RING * (DIM // BOX) * (BN // 16), 1, 16, BOX], cache.layout)
     for step in range(steps):
         base, runs = (split + step * splits) * BN, ()
         for run in gl.static_range(BN // 16):
@@ -48,12 +52,12 @@ def _copy_tiles(cache, values_from, pages, tiles, ring, early, PAGE: gl.constexp
             copy = 2 * step + is_value
             place = copy % RING
             mbarrier.wait(empty.index(place), (copy // RING & 1) ^ 1)
-            mbarrier.expect(full.index(place), BN * DIM * 2)
+            mbarrier.expect(full.index(place), BN * DIM * SIZE)
             for run in gl.static_range(BN // 16):
                 row = gl.maximum(gl.minimum(end - base - run * 16 - 16, 0), -16)
-                for part in gl.static_range(DIM // 64):
-                    source = [runs[run] + is_value * values_from, row, kv_head * DIM + part * 64]
-                    box = boxes.index((place * (DIM // 64) + part) * (BN // 16) + run)
+                for part in gl.static_range(DIM // BOX):
+                    source = [runs[run] + is_value * values_from, row, kv_head * DIM + part * BOX]
+                    box = boxes.index((place * (DIM // BOX) + part) * (BN // 16) + run)
                     tma.async_copy_global_to_shared(cache, source, full.index(place), box)
 
 
@@ -69,6 +73,35 @@ def _release(ring, copy):
     buffers, _, empty = ring
     thread_barrier()
     mbarrier.arrive(empty.index(copy % buffers.shape[0]))
+
+
+@gluon.jit
+def _widen_tiles(stored, ring, copies):
+    """Turns the FP8 tiles of the ring `stored` into the float16 tiles of `ring`."""
+    buffers, full, empty = ring
+    RING: gl.constexpr = buffers.shape[0]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+    for copy in range(copies):
+        values = _wait_for(stored, copy).load(LAYOUT).to(gl.float8e4nv, bitcast=True)
+        mbarrier.wait(empty.index(copy % RING), (copy // RING & 1) ^ 1)
+        buffers.index(copy % RING).store(values.to(gl.float16))
+        fence_async_shared()
+        _release(stored, copy)
+        mbarrier.arrive(full.index(copy % RING))
+
+
+@gluon.jit
+def _new_ring(DTYPE: gl.constexpr, RING: gl.constexpr, BN: gl.constexpr, DIM: gl.constexpr, READERS: gl.constexpr):
+    """Returns the buffers, and for each a barrier that tells when it is full and one that tells when it is empty."""
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, DTYPE.primitive_bitwidth, rank=2)
+    buffers = gl.allocate_shared_memory(DTYPE, [RING, BN, DIM], SWIZZLED)
+    full = gl.allocate_shared_memory(gl.int64, [RING, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [RING, 1], mbarrier.MBarrierLayout())
+    for place in gl.static_range(RING):
+        mbarrier.init(full.index(place), 1)
+        mbarrier.init(empty.index(place), READERS)
+    fence_async_shared()
+    return buffers, full, empty
 
 
 @gluon.jit
@@ -126,7 +159,7 @@ def _use_tiles(
     _, wide_head, wide_real = _heads(first, request, kv_head, KV_HEADS, GROUP, COALESCED)
     row, head, real = _heads(first, request, kv_head, KV_HEADS, GROUP, SCORES)
     pdl_wait(True)
-    own.store(gl.load(q + wide_head[:, None] * DIM + d, wide_real[:, None], other=0.0))
+    own.store(gl.load(q + wide_head[:, None] * DIM + d, wide_real[:, None], other=0.0).to(own.dtype))
     fence_async_shared()
     thread_barrier()
     bits = None if ancestors is None else gl.load(ancestors + start + row, real, other=0)
@@ -167,7 +200,8 @@ def _attend(
     q, cache, values_from, out, lse, slots, starts, lengths, table, ancestors,
     requests, tiles_each, table_stride, scale,
     KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, CAUSAL: gl.constexpr,
-    SPLITS: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, RING: gl.constexpr,
+    SPLITS: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, RING: gl.constexpr, FP8_RING: gl.constexpr,
+    LEAST_TILES: gl.constexpr,
 ):  # fmt: skip
     """The kernel before this one writes the queries and the new rows' K/V. A step reads all else without waiting."""
     if tiles_each == 0:
@@ -191,20 +225,27 @@ def _attend(
         steps = gl.cdiv(gl.cdiv(end, BN) - split, splits)
         unmasked_steps = gl.maximum(gl.cdiv(seen_by_all // BN - split, splits), 1)
 
-        SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
-        queries = gl.allocate_shared_memory(q.dtype.element_ty, [BM // 64, 64, DIM], SWIZZLED)
-        buffers = gl.allocate_shared_memory(q.dtype.element_ty, [RING, BN, DIM], SWIZZLED)
-        full = gl.allocate_shared_memory(gl.int64, [RING, 1], mbarrier.MBarrierLayout())
-        empty = gl.allocate_shared_memory(gl.int64, [RING, 1], mbarrier.MBarrierLayout())
-        for place in gl.static_range(RING):
-            mbarrier.init(full.index(place), 1)
-            mbarrier.init(empty.index(place), BM // 64)
-        fence_async_shared()
-
-        tiles, ring = (kv_head, split, splits, steps, end), (buffers, full, empty)
+        DTYPE: gl.constexpr = gl.float16 if FP8_RING else q.dtype.element_ty
+        queries = gl.allocate_shared_memory(DTYPE, [BM // 64, 64, DIM], gl.NVMMASharedLayout(128, 16, rank=2))
+        tiles, ring = (kv_head, split, splits, steps, end), _new_ring(DTYPE, RING, BN, DIM, BM // 64)
         shared = q, out, (start, count, cached), tiles, ring, unmasked_steps, scale
         pages = table + slot * table_stride
-        if BM == 128:
+        if FP8_RING and BM == 128:
+            stored = _new_ring(gl.uint8, FP8_RING, BN, DIM, 1)
+            gl.warp_specialize([
+                (_use_tiles, (queries.index(0), first, shared, ancestors, lse, KV_HEADS, GROUP, CAUSAL, SPLITS)),
+                (_use_tiles, (queries.index(1), first + 64, shared, ancestors, lse, KV_HEADS, GROUP, CAUSAL, SPLITS)),
+                (_widen_tiles, (stored, ring, 2 * steps)),
+                (_copy_tiles, (cache, values_from, pages, tiles, stored, cached, PAGE)),
+            ], [4, 4, 1], [208, 56, 40])  # fmt: skip
+        elif FP8_RING:
+            stored = _new_ring(gl.uint8, FP8_RING, BN, DIM, 1)
+            gl.warp_specialize([
+                (_use_tiles, (queries.index(0), first, shared, ancestors, lse, KV_HEADS, GROUP, CAUSAL, SPLITS)),
+                (_widen_tiles, (stored, ring, 2 * steps)),
+                (_copy_tiles, (cache, values_from, pages, tiles, stored, cached, PAGE)),
+            ], [4, 1], [216, 40])  # fmt: skip
+        elif BM == 128:
             gl.warp_specialize([
                 (_use_tiles, (queries.index(0), first, shared, ancestors, lse, KV_HEADS, GROUP, CAUSAL, SPLITS)),
                 (_use_tiles, (queries.index(1), first + 64, shared, ancestors, lse, KV_HEADS, GROUP, CAUSAL, SPLITS)),
@@ -217,16 +258,20 @@ def _attend(
             ], [1], [40])  # fmt: skip
 
 
-def tiling(dim: int, large: bool) -> dict[str, int]:
+def tiling(dim: int, large: bool, fp8: bool) -> dict[str, int]:
     """Returns the launch options for large or small tiles of queries. Two small programs share an SM, if they can."""
+    wide = dim == 256
+    if fp8 and large and not wide:  # beside the converter, two warpgroups have too few registers for wide heads
+        return {"BM": 128, "BN": 64, "RING": 6, "FP8_RING": 6, "maxnreg": 128}
+    if fp8:
+        return {"BM": 64, "BN": 64 if wide else 128, "RING": 4, "FP8_RING": 4, "maxnreg": 168}
     if large:
-        return {"BM": 128, "BN": 64 if dim == 256 else 128, "RING": 4, "maxnreg": 168}
-    if dim == 256:
-        return {"BM": 64, "BN": 64, "RING": 4, "maxnreg": 248}
-    return {"BM": 64, "BN": 64, "RING": 6, "maxnreg": 128}
+        return {"BM": 128, "BN": 64 if wide else 128, "RING": 4, "FP8_RING": 0, "maxnreg": 168}
+    return {"BM": 64, "BN": 64, "RING": 4 if wide else 6, "FP8_RING": 0, "maxnreg": 248 if wide else 128}
 
 
 def in_runs(cache: Tensor) -> tuple[TensorDescriptor, int]:
     """Describes a layer's K/V to TMA as runs of 16 tokens. Also returns the number of the first run of values."""
     runs = cache.view(-1, 16, cache.shape[2] * cache.shape[3])
-    return TensorDescriptor.from_tensor(runs, [1, 16, 64], gl.NVMMASharedLayout(128, 16, rank=3)), len(runs) // 2
+    box, layout = [1, 16, 128 // cache.element_size()], gl.NVMMASharedLayout(128, 8 * cache.element_size(), rank=3)
+    return TensorDescriptor.from_tensor(runs, box, layout), len(runs) // 2
