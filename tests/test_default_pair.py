@@ -30,7 +30,10 @@ def test_it_has_a_name_for_other_targets_and_for_training(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     assert Source("default", "drafter").folder == Path(known.DEFAULT_DRAFTER)
     options = TrainOptions("prompts.txt", "out", init="auto")
-    assert with_known_drafter(options, SimpleNamespace(name=options.model)).init == known.DEFAULT_DRAFTER
+    assert (
+        with_known_drafter(options, SimpleNamespace(name=options.model, json=lambda name: {})).init
+        == known.DEFAULT_DRAFTER
+    )
 
 
 @pytest.mark.hub

@@ -23,13 +23,17 @@ def assert_passes_match(target, oracle=None, draft=None, chunk=64, dtype="float3
     options = {"max_batch": 1, "max_prefill_tokens": chunk, "kv_cache": KvCacheConfig(page_size=4)}
     engine = Engine(target, draft=draft, device="cpu", dtype=dtype, speculation="chain", **options)
     passes, text = [], []
-    engine.pair.target.register_forward_hook(lambda _, given, out: passes.append((*given[:2], out[0])))
+    hook = engine.pair.target.register_forward_hook(lambda _, given, out: passes.append((*given[:2], out[0])))
     engine.generate([PROMPT], SamplingParams(max_tokens=4))
+    hook.remove()
     for tokens, positions, hidden in passes:
         start = int(positions[0])
         text[start:] = tokens.tolist()
-        expected = plain_model(oracle or target)(torch.tensor([text])).logits[0, start:]
-        torch.testing.assert_close(engine.pair.target.logits(hidden), expected, atol=tolerance, rtol=0)
+        expected = plain_model(oracle or target)(torch.tensor([text])).logits[0]
+        first = len(text) - 1 if start < len(PROMPT) else start  # prefill gives only its last row
+        torch.testing.assert_close(engine.pair.target.logits(hidden), expected[first:], atol=tolerance, rtol=0)
+    every_row, _ = run_target(engine.pair.target, torch.tensor([text]))
+    torch.testing.assert_close(engine.pair.target.logits(every_row), expected, atol=tolerance, rtol=0)
     assert text[: len(PROMPT)] == PROMPT
     return [len(tokens) for tokens, *_ in passes]
 

@@ -68,7 +68,7 @@ def test_a_constructor_that_fails_keeps_nothing(pair, monkeypatch, fault):
         pair.engine(kv_cache=KvCacheConfig(max_bytes=2**60 if fault == "too large" else None))
     gc.collect()
     assert kept.type is (DoesNotFitError if fault == "too large" else OptionError)
-    assert [target() for target in built] == [None]
+    assert {target() for target in built} == {None}
 
 
 @pytest.mark.gpu
