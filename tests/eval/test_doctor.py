@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dflash import Engine, OptionError, SamplingParams
+from dflash import Engine, KvCacheConfig, OptionError, SamplingParams
 from dflash.cache.paged import PagedCache
 from dflash.eval import RequestResult, load_run
 from dflash.eval.doctor import diagnose, evidence, workload_checks
@@ -68,6 +68,13 @@ def test_a_sound_pair_raises_no_alarm(doctor, device, dtype):
     diagnosis = doctor(device=device, dtype=dtype)
     assert (found(diagnosis), diagnosis.cause, diagnosis.passed) == ({}, None, True)
     assert {"text", "rescoring", "slot reuse", "padding", "taps", "floor"} <= {f.name for f in diagnosis.findings}
+
+
+def test_fp8_kv_is_rounding_and_does_not_hide_a_fault(doctor, monkeypatch):
+    cache = KvCacheConfig(dtype="fp8")
+    assert found(doctor(3, kv_cache=cache)) == {}
+    faults.send_padding_to_slot_zero(monkeypatch)
+    assert found(doctor(3, kv_cache=cache))["padding"] == "engine"
 
 
 def test_stops_sampling_later_turns_and_a_smaller_block_replay_exactly(doctor):

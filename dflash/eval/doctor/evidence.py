@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
+from dflash.engine.engine import Engine
 from dflash.eval.doctor.replay import Case, Counts, Replay, Taps
 from dflash.models.pair import Pair
+from dflash.ops.fp8 import FP8
+from dflash.ops.quant_weight import QuantWeight
 
 SIGNIFICANT = 3.5  # standard errors: one chance in 4,000 for each of the dozen or so trials
 WORTHWHILE = 0.02  # a smaller change of acceptance is not reported, however sure it is
@@ -159,6 +162,12 @@ class Evidence:
         own = replay.draft(self.taps, case.anchors).counts
         for taps in leading:
             self.neighbours[taps].add(case, own, replay.draft(taps, case.anchors).counts)
+
+
+def precision_of(engine: Engine) -> torch.dtype | None:
+    """Returns FP8 if an engine rounds its K/V or its activations to that. No replay can round just as it did."""
+    weights = (module for module in engine.pair.target.modules() if isinstance(module, QuantWeight))
+    return FP8 if engine.options.kv_cache.dtype == "fp8" or any(own.layout.fp8_inputs for own in weights) else None
 
 
 def _neighbours(taps: Taps, layers: int) -> list[Taps]:

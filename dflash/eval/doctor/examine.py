@@ -10,7 +10,7 @@ from dflash.engine.engine import Engine
 from dflash.errors import OptionError
 from dflash.eval.doctor.checkpoint_checks import finite_finding, floor_finding, taps_finding
 from dflash.eval.doctor.engine_checks import engine_findings, run_probes
-from dflash.eval.doctor.evidence import Evidence
+from dflash.eval.doctor.evidence import Evidence, precision_of
 from dflash.eval.doctor.findings import Diagnosis, Finding, lead
 from dflash.eval.doctor.more_text import settle_taps
 from dflash.eval.doctor.replay import Case
@@ -44,7 +44,7 @@ def examine(
     if not broken and not any(case.emitted for case in cases):
         raise OptionError("no answer is longer than one token, so nothing was drafted; raise max_tokens")
 
-    evidence = Evidence(pair, engine.block_size, sum(len(case.answer) for case in cases))
+    evidence = Evidence(pair, engine.block_size, sum(len(case.answer) for case in cases), precision_of(engine))
     with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
         for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
             evidence.add(case, is_argmax(params))

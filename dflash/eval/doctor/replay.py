@@ -18,6 +18,7 @@ from dflash.models.pair import Pair
 from dflash.models.target import Target
 from dflash.models.views import run_drafter, run_target
 from dflash.ops.dispatch import drafter_dtype
+from dflash.ops.fp8 import FP8
 from dflash.ops.linear import sum_partials
 from dflash.sampling.sampler import HEAD_ROWS
 
@@ -25,7 +26,7 @@ Taps = tuple[int, ...]
 Counts = dict[int, int]  # for the position of an anchor, the tokens that a step from it emits
 
 # The logit margin that rounding can overturn, as a share of the row's largest logit.
-ROUNDING = {torch.float32: 2**-10, torch.float16: 2**-7, torch.bfloat16: 2**-5}
+ROUNDING = {torch.float32: 2**-10, torch.float16: 2**-7, torch.bfloat16: 2**-5, FP8: 2**-4}
 _STRETCH = 128  # the anchors of one draft pass lie within this many positions, which bounds its memory
 
 
