@@ -24,6 +24,7 @@ from dflash.serve.metrics import Metrics
 from dflash.serve.options import ServeOptions
 from dflash.serve.protocol import check_model
 from dflash.serve.reader import RequestReader
+from dflash.serve.traffic import TrafficLog
 
 _JSON = "application/json"
 _GUARDED = ("/v1", "/tokenize", "/detokenize")
@@ -42,6 +43,7 @@ class Service:
     jobs: JobQueue
     health: Health
     metrics: Metrics
+    traffic: TrafficLog | None = None
 
     def refuse(self, error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
         self.metrics.refused.labels(str(error.status)).inc()
@@ -146,6 +148,8 @@ class _Completions:
             answer = Answer(asked, requests, service.options.served_model_name, service.engine.inputs.tokenizer)
             watcher = asyncio.create_task(self._watch(job, receive))
             try:
+                if service.traffic:
+                    await asyncio.to_thread(service.traffic.add, asked)
                 if asked.stream:
                     await self._stream(job, answer, send)
                 else:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from dflash import checks
 from dflash.errors import OptionError
@@ -22,6 +23,7 @@ class ServeOptions:
     thinking: bool | None = None
     parse_reasoning: bool = False
     allow_origin: Sequence[str] = ()
+    log_traffic: Path | None = None
 
     def __post_init__(self) -> None:
         checks.integer("port", self.port, 0, 65535)

@@ -28,6 +28,7 @@ from dflash.serve.jobs import JobQueue
 from dflash.serve.metrics import Metrics
 from dflash.serve.options import ServeOptions
 from dflash.serve.reader import RequestReader
+from dflash.serve.traffic import TrafficLog
 
 _BACKLOG = 2048  # connections
 _LAST_WORDS_SECONDS = 2  # after the drain, for clients to read their errors
@@ -115,7 +116,8 @@ class Server:
         health = Health(self._engine, SamplingParams(**defaults))
         reader = RequestReader(self._engine.inputs, options, defaults)
         jobs = JobQueue(self._engine, metrics, health, engine.options.max_batch + options.max_queue)
-        self._service = Service(options, self._engine, reader, jobs, health, metrics)
+        traffic = TrafficLog(options.log_traffic, engine.pair.tokenizer) if options.log_traffic else None
+        self._service = Service(options, self._engine, reader, jobs, health, metrics, traffic)
         config = uvicorn.Config(
             make_app(self._service),
             backlog=_BACKLOG,

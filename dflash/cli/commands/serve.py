@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from importlib.util import find_spec
 
 from dflash.cli.command import Command, Given
-from dflash.cli.flags import INTEGER, NUMBER, SWITCH, TEXT, Flag
+from dflash.cli.flags import INTEGER, NUMBER, PATH, SWITCH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, fields_of, sampling_params
 from dflash.cli.ranks import together
 from dflash.errors import DFlashError, OptionError
@@ -27,6 +27,7 @@ _FLAGS = (
     Flag(
         "allow_origin", TEXT, "A web origin whose pages may call the server (CORS), or *. Can be repeated.", many=True
     ),
+    Flag("log_traffic", PATH, "Append each request's prompt to this JSONL file, which only its owner can read."),
     *ENGINE_FLAGS,
     *(
         Flag(flag.key, flag.kind, "For requests that leave it out, in place of generation_config.json's.")
@@ -50,8 +51,10 @@ def serve(given: Given) -> int:
     if missing := [name for name in ("fastapi", "pydantic", "uvicorn", "prometheus_client") if find_spec(name) is None]:
         raise DFlashError(f"serve needs {', '.join(missing)}: pip install 'dflash-engine[serve]'")
 
-    from dflash.serve import server
+    from dflash.serve import server, traffic
 
+    if log := options.log_traffic:
+        together(lambda: None if launched_rank() else traffic.check_log(log))
     # The port comes before the weights, so that one in use shows at once.
     with together(lambda: nullcontext() if launched_rank() else server.bind(options)) as listener:
         return 0 if server.serve(engine, options, fields_of(SamplingParams, given), listener) else 1
