@@ -16,6 +16,8 @@ from dflash.cli.script import exit_with
 from dflash.errors import DFlashError
 
 _CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
+# The install for `--base-url` leaves these out.
+_FOR_MODELS = ("torch", "transformers", "accelerate", "safetensors", "huggingface_hub", "psutil")
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _module in pkgutil.iter_modules(commands.__path__):
@@ -53,6 +55,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(_CLOSED_PIPE)
     except OSError as error:
         exit_with(DFlashError(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or error))
+    except ModuleNotFoundError as error:
+        if error.name in _FOR_MODELS:
+            advice = "install dflash-engine with its dependencies, or measure a server with --base-url"
+            exit_with(DFlashError(f"running a model needs {error.name}: {advice}"))
+        exit_with(error)
     except Exception as error:
         exit_with(error)
 

@@ -68,3 +68,9 @@ def test_a_closed_pipe_is_no_failed_check(pair, command):
 def test_a_full_disk():
     with open("/dev/full", "w") as full:
         assert finish(start("--version", stdout=full)) == (2, None, "error: No space left on device\n")
+
+
+def test_without_torch_a_command_that_needs_a_model_says_so():
+    program = "import sys; sys.modules['torch'] = None; from dflash.cli.app import main; main(['check'])"
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.partition(": install")[0]) == (2, "error: running a model needs torch")
