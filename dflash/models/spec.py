@@ -87,7 +87,7 @@ class ModelSpec:
 
 def target_spec(config: dict[str, Any], label: str) -> ModelSpec:
     model_type, architectures = config.get("model_type"), config.get("architectures")
-    if "dflash" in str(architectures).lower():
+    if any(kind in str(architectures).lower() for kind in ("dflash", "dspark")):
         raise CheckpointError(f"{label} is a drafter; pass it as draft, and its target as model")
     refuse_keys(config, ("auto_map",), label)
     family = find_family(model_type, architectures)

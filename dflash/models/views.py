@@ -88,7 +88,8 @@ def run_drafter(
 ) -> Tensor:
     """The drafter's hidden states `[sequences, blocks, block_size, hidden]` for blocks at the positions `anchors`."""
     context = [split_heads(*layer, features.dtype) for layer in drafter.context_kv(features, _positions(tokens))]
-    view = AnchorView.of(context, anchors, block_size, drafter.spec.masks)
+    rows = drafter.spec.rows(block_size)
+    view = AnchorView.of(context, anchors, rows, drafter.spec.masks)
     embeddings = drafter.embed_blocks(target, tokens.gather(1, anchors).flatten(), block_size)
-    positions = (anchors[:, :, None] + torch.arange(block_size, device=anchors.device)).flatten()
+    positions = (anchors[:, :, None] + torch.arange(rows, device=anchors.device)).flatten()
     return drafter(embeddings, positions, view, block_size).view(*anchors.shape, block_size, -1)

@@ -30,7 +30,7 @@ def _group_name(window: int | None) -> str:
 @dataclass(frozen=True)
 class DFlashProposerSpec:
     draft: DraftSpec
-    block_size: int  # the rows that the drafter runs: the anchor and a mask token for each draft
+    block_size: int  # the anchor and its drafts
     fp8: bool = False  # it drafts with an FP8 copy of its layers and of the head
     head_ranks: int = 1  # the tensor-parallel ranks that share the target's head
     copies_head: bool = True  # a head that is quantised already needs no copy
@@ -59,7 +59,7 @@ class DFlashProposerSpec:
 
     def needs_history(self, shapes: Sequence[StepShape]) -> bool:
         """Trees use the bigram bonus, unless the drafter itself scores candidates by their parents."""
-        return any(shape.tree for shape in shapes) and not self.draft.dflash2
+        return any(shape.tree for shape in shapes) and not self.draft.scores_edges
 
     def cache_groups(self, dtype: str) -> list[CacheGroup]:
         stack, windows = self.draft.stack, [mask.window for mask in self.draft.masks]
@@ -129,7 +129,7 @@ class DFlashProposer:
 
     def run_drafter(self, batch: ForwardBatch, anchors: Tensor) -> Tensor:
         """Returns `[requests * block_size, hidden]`. The block's own K/V land past the context, and are overwritten."""
-        view = self._view(batch.with_rows(self.block_size))
+        view = self._view(batch.with_rows(self.drafter.spec.rows(self.block_size)))
         embeddings = self.drafter.embed_blocks(self.target, anchors, self.block_size)
         return self.drafter(embeddings, view.positions, view, self.block_size)
 

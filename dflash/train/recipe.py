@@ -95,7 +95,7 @@ def draft_shape(
             raise OptionError(str(error)) from None
     config = init.json("config.json")
     spec = draft_spec(config, target, init.label)
-    if spec.dflash2 or spec.head_size:
+    if spec.dflash2 or spec.head_size or spec.markov_rank or spec.sample_from_anchor:
         kind = "a DFlash 2" if spec.dflash2 else "in the speculators layout"
         raise OptionError(f"{init.label} is {kind}, which can be served but not trained; leave out init (--init)")
     spec = replace(spec, block_size=options.block_size or spec.block_size)

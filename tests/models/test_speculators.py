@@ -109,7 +109,7 @@ def test_layer_types_alone_turn_the_window_on(windowed_pair, tmp_path, switch):
         ({"aux_hidden_state_layer_ids": [0, 1]}, "aux_hidden_state_layer_ids"),
         ({"aux_hidden_state_layer_ids": None}, "cannot be guessed"),
         ({"speculators_model_type": "eagle3"}, "eagle3"),
-        ({"sample_from_anchor": True}, "sample_from_anchor"),
+        ({"sample_from_anchor": 1}, "sample_from_anchor"),
         ({"target_hidden_size": 64}, "target_hidden_size"),
         ({"transformer_layer_config": []}, "transformer_layer_config"),
     ],

@@ -8,8 +8,8 @@ from tests.support.oracles import plain, plain_model
 from tests.support.tiny import read_config
 
 
-def reference_draft_logits(pair, tokens, block_size=None, tap_shift=0):
-    """`[block - 1, vocabulary]` for the block whose anchor is the last of `tokens`."""
+def reference_draft_logits(pair, tokens, block_size=None, tap_shift=0, first_row=1):
+    """`[block - first_row, vocabulary]` for the block whose anchor is the last of `tokens`."""
     config, weights, target = (
         read_config(pair.draft),
         load_file(pair.draft / "model.safetensors"),
@@ -55,7 +55,7 @@ def reference_draft_logits(pair, tokens, block_size=None, tap_shift=0):
         x = x + linear(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1), f"{at}.self_attn.o_proj")
         y = norm(x, f"{at}.post_attention_layernorm")
         x = x + linear(F.silu(linear(y, f"{at}.mlp.gate_proj")) * linear(y, f"{at}.mlp.up_proj"), f"{at}.mlp.down_proj")
-    logits = target.get_output_embeddings()(norm(x, "norm"))[1:] * keys.get("output_multiplier", 1)
+    logits = target.get_output_embeddings()(norm(x, "norm"))[first_row:] * keys.get("output_multiplier", 1)
     cap = keys.get("final_logit_softcapping")
     return cap * (logits / cap).tanh() if cap else logits
 

@@ -174,7 +174,7 @@ def _neighbours(taps: Taps, layers: int) -> list[Taps]:
     """Lists the taps with all moved by one layer, and with each moved alone. A tap at the edge stays there."""
     moves = [range(len(taps)), *((index,) for index in range(len(taps)))]
     moved = (
-        tuple(min(max(tap + by, 0), layers - 1) if index in which else tap for index, tap in enumerate(taps))
+        tuple(min(max(tap + by, min(tap, 0)), layers - 1) if index in which else tap for index, tap in enumerate(taps))
         for which in moves
         for by in (-1, 1)
     )

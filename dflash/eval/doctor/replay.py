@@ -140,7 +140,8 @@ class Replay:
         """Judges one row of many blocks, given that the drafts up to the token `before` were accepted."""
         drafter = self.pair.drafter
         assert drafter
-        scores = logits = drafter.logits(self.pair.target, hidden)
+        logits = drafter.logits(self.pair.target, hidden)
+        scores = logits = logits + drafter.markov_head(before) if drafter.markov_head else logits
         ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
         slack, is_label = _rounding_margin(logits, self._live_dtype or hidden.dtype), ids == label[:, None]
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)

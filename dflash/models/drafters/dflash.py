@@ -1,18 +1,20 @@
 """The DFlash drafter. The same module serves and trains; most borrow the target's embedding and output head."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from dflash.models.drafters.dflash2 import ConvLayer, Selector, walk
+from dflash.models.drafters.dspark import MarkovHead, confidence_head
 from dflash.models.drafters.spec import DraftSpec
 from dflash.models.layers import Attention, DecoderLayer, Norm, View
 from dflash.models.linear import Linear
 from dflash.models.target import Target
 from dflash.ops.linear import project
 from dflash.ops.rope import HeadSpec
-from dflash.sampling.sampler import best_token, best_tokens
+from dflash.sampling.sampler import HEAD_ROWS, best_token, best_tokens
 
 
 class Drafter(nn.Module):
@@ -31,6 +33,10 @@ class Drafter(nn.Module):
         )
         self.norm = Norm(stack.hidden_size, stack.eps)
         self.candidate_selector = Selector(stack, spec.dflash2) if spec.dflash2 else None
+        self.markov_head = None
+        if spec.markov_rank:
+            self.markov_head = MarkovHead(stack.vocab_size, spec.head_size or stack.vocab_size, spec.markov_rank)
+        self.confidence_head = confidence_head(spec.confidence_width) if spec.confidence_width else None
         self.embed_tokens = Linear(stack.hidden_size, stack.vocab_size) if spec.own_embedding else None
         self.lm_head = Linear(stack.hidden_size, spec.head_size) if spec.head_size else None
         for name, size, dtype in (("d2t", spec.head_size or 0, torch.int64), ("t2d", stack.vocab_size, torch.bool)):
@@ -66,22 +72,29 @@ class Drafter(nn.Module):
         return list(zip(projected, specs, strict=True))
 
     def embed_blocks(self, target: Target, anchors: Tensor, block_size: int) -> Tensor:
-        """Embeds `[anchor, mask, ..., mask]` for each of `anchors`, as `[len(anchors) * block_size, hidden]`."""
-        tokens = nn.functional.pad(anchors[:, None], (0, block_size - 1), value=self.spec.mask_token_id)
+        """Embeds `[anchor, mask, ..., mask]` for each anchor, as `[len(anchors) * spec.rows(block_size), hidden]`."""
+        masks = self.spec.rows(block_size) - 1
+        tokens = nn.functional.pad(anchors[:, None], (0, masks), value=self.spec.mask_token_id)
         ids = tokens.flatten()
         embeddings = self.embed_tokens.look_up(ids) if self.embed_tokens else target.embed(ids)
         return embeddings if self.spec.embedding_scale == 1 else embeddings * self.spec.embedding_scale
 
     def forward(self, embeddings: Tensor, positions: Tensor, view: View, block_size: int | None = None) -> Tensor:
-        """Returns the final hidden states. A block's row `k >= 1` predicts the token at its own position."""
-        rotation = self.spec.stack.rope.at(positions)
+        """Returns `[blocks * block_size, hidden]`. A block's row `k >= 1` predicts the token at its own position.
+
+        With `sample_from_anchor` the drafter's rows predict the next position, so each block gets zeros in front.
+        """
+        rotation, rows = self.spec.stack.rope.at(positions), self.spec.rows(block_size or self.spec.block_size)
         branch, residual = embeddings[None], None
         for layer in self.layers:
             if isinstance(layer, ConvLayer):
-                branch, residual = layer.convolved(branch, residual, rotation, view, block_size or self.spec.block_size)
+                branch, residual = layer.convolved(branch, residual, rotation, view, rows)
             else:
                 branch, residual, _ = layer(branch, residual, rotation, view)
-        return self.norm(branch, residual)[0]
+        hidden = self.norm(branch, residual)[0]
+        if self.spec.sample_from_anchor:
+            return nn.functional.pad(hidden.unflatten(0, (-1, rows)), (0, 0, 1, 0)).flatten(0, 1)
+        return hidden
 
     def logits(self, target: Target, hidden: Tensor, batch_invariant: bool = False) -> Tensor:
         """Returns logits over the rows of the head; `token_ids` tells which tokens those are."""
@@ -102,6 +115,9 @@ class Drafter(nn.Module):
         """Returns the chain of drafts after each anchor, with -1 where the logits were not finite."""
         if self.candidate_selector:
             return walk(*self.candidates(target, hidden, anchors, batch_invariant))
+        if markov := self.markov_head:
+            groups = self._logits_in_groups(target, hidden, anchors, batch_invariant)
+            return torch.cat([markov.chain(*group, self.token_ids, batch_invariant) for group in groups])
         rows = best_token(partial(self.argmax, target, batch_invariant=batch_invariant), hidden)
         return self.token_ids(rows).view(len(anchors), -1)[:, 1:]
 
@@ -110,6 +126,10 @@ class Drafter(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Returns what `grow_tree` takes: the log-probabilities of each depth's best tokens, and those tokens."""
         k = self.spec.branches
+        if markov := self.markov_head:
+            groups = self._logits_in_groups(target, hidden, anchors, batch_invariant)
+            parts = [markov.candidates(*group, k, self.token_ids, batch_invariant) for group in groups]
+            return torch.cat([edges for edges, _ in parts]), torch.cat([tokens for _, tokens in parts])
         top = best_tokens(partial(self.logits, target, batch_invariant=batch_invariant), hidden, k)
         tokens, logprobs = (
             self.token_ids(top.tokens).view(len(anchors), -1, k),
@@ -118,3 +138,16 @@ class Drafter(nn.Module):
         if self.candidate_selector:
             logprobs = self.candidate_selector(hidden, logprobs, tokens, anchors)
         return logprobs.expand(-1, -1, k, -1)[:, 1:], tokens[:, 1:]
+
+    def _logits_in_groups(
+        self, target: Target, hidden: Tensor, anchors: Tensor, batch_invariant: bool
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields some requests' logits `[requests, depth, head size]` with their anchors.
+
+        The groups bound the memory: one's logits are alive while the next one's are computed.
+        """
+        blocks = hidden.unflatten(0, (len(anchors), -1))[:, 1:]
+        size = HEAD_ROWS // 2 // (blocks.shape[1] + 1)
+        for own, own_anchors in zip(blocks.split(size), anchors.split(size), strict=True):
+            logits = self.logits(target, own.flatten(0, 1).contiguous(), batch_invariant)
+            yield logits.unflatten(0, own.shape[:2]), own_anchors
