@@ -28,8 +28,6 @@ from dflash.ops.kernels.sample import sample
 from dflash.ops.quant import SCRATCH_BYTES
 from dflash.ops.quant_weight import TILE, Layout, QuantWeight
 
-_REST_ROWS = 16  # a tile of 16-bit rows must not take longer than the quantised tiles beside it
-
 
 @triton.jit
 def _store(out, acc, bias, m, rows, column, stop, N: tl.constexpr):
@@ -59,7 +57,7 @@ def _gemm(
             own = tl.program_id(1) * BR + tl.arange(0, BR)
             sums = multiply(
                 rest_x, None, 0, read, rest, None, None, 0, own % REST.outputs, start, stop,
-                L.inputs, REST, 128 if BM <= 32 else 64, STAGES if BM <= 64 else 2, False,
+                L.inputs, REST, 128 if BM <= 32 else 64, STAGES, False,
             )  # fmt: skip
             _store(out, sums, bias, m, rows, WIDTH + own, WIDTH + REST.outputs, WIDTH + REST.outputs)
             return
@@ -140,10 +138,13 @@ def _own_gemm(
     is_rounded = gated or (form == "partials" and splits == 1 and rows > SKINNY_ROWS and not batch_invariant)
     width = layout.outputs // 2 if gated else layout.outputs + more
     out = x.new_empty(splits, rows, width, dtype=x.dtype if is_rounded else torch.float32)
-    _gemm[row_tiles, cdiv(layout.outputs, tiles.n) + cdiv(more, _REST_ROWS), splits](
+    # A tile of 16-bit rows must not take longer than those beside it. But large tiles have an SM each, and too many of
+    # these would start a second wave.
+    rest_rows = 64 if tiles.m > 64 and not batch_invariant else 16
+    _gemm[row_tiles, cdiv(layout.outputs, tiles.n) + cdiv(more, rest_rows), splits](
         *inputs_for(x, layout, tiles), *operands(weight), None if rest is None else x, rest, bias, out, rows, span,
         L=layout, REST=Layout("plain", more, layout.inputs), GATED=gated,
-        TILE_SUMS=tiles.fused, BM=tiles.m, BN=tiles.n, BK=tuning.depth(layout, tiles), BR=_REST_ROWS,
+        TILE_SUMS=tiles.fused, BM=tiles.m, BN=tiles.n, BK=tuning.depth(layout, tiles), BR=rest_rows,
         STAGES=tiles.stages, num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device),
     )  # fmt: skip
     return out
