@@ -1,7 +1,9 @@
 """What a request asks for, and what it gets back."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from dflash import checks
@@ -10,6 +12,9 @@ from dflash.errors import OptionError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 MAX_LOGPROBS = 20
+MAX_LOGIT_BIASES = 1024
+MAX_HELD_STOPS = 256  # the stop tokens that `min_tokens` can hold back
+GRAMMAR_OPTIONS = ("json_schema", "regex", "choice", "grammar")
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
@@ -23,9 +28,50 @@ def _token_ids(name: str, value: Any) -> tuple[int, ...]:
     return tuple(checks.integer(f"each of {name}", token, 0) for token in checks.items(name, value))
 
 
+def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
+    """It may be JSON text, as from a flag. JSON's keys are text, so an id may be too."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(value, Mapping):
+        raise OptionError(f"{name} must map token ids to numbers, not {value!r:.80}")
+    if len(value) > MAX_LOGIT_BIASES:
+        raise OptionError(f"{name} has {len(value)} entries, and the limit is {MAX_LOGIT_BIASES}")
+    biases = {}
+    for key, bias in value.items():
+        token = int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+        biases[checks.integer(f"each key of {name}", token, 0)] = checks.number(f"{name}[{key}]", bias, -100, 100)
+    return dict(sorted(biases.items())) or None
+
+
+def schema_text(name: str, value: Any) -> str:
+    """Returns a JSON schema as JSON text, which also keeps the order of its properties."""
+    try:
+        schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+        schema = json.loads(schema) if isinstance(schema, str) else schema
+        if isinstance(schema, Mapping):
+            return json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{name} is not valid JSON: {error}") from None
+    raise OptionError(
+        f"{name} must be a JSON schema, as a dict, as JSON text or as a pydantic class, not {value!r:.80}"
+    )
+
+
+def _grammar_text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise OptionError(f"{name} must be text that is not empty and holds no NUL, not {value!r:.80}")
+    return value
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    if not (choices := checks.items(name, value)):
+        raise OptionError(f"{name} must be a list that is not empty")
+    return tuple(_grammar_text(f"each of {name}", choice) for choice in choices)
+
+
 @dataclass(frozen=True)
 class SamplingParams:
-    """How one request picks its tokens. Penalties apply first, then temperature, top-k, top-p and min-p."""
+    """How one request picks its tokens. Bias, penalties and grammar apply first, then temperature and the filters."""
 
     max_tokens: int = option(256, "The most tokens in an answer. Default: 256.", checks.integer, 1)
     temperature: float = option(0.0, "0 (default) is greedy.", checks.number, 0)
@@ -46,9 +92,26 @@ class SamplingParams:
         0.0, "Lowers the logits of tokens in the answer so far; 0 is off.", checks.number, -1e4, 1e4
     )
     frequency_penalty: float = option(0.0, "The same, for each time they occurred.", checks.number, -1e4, 1e4)
+    min_tokens: int = option(0, "No stop ends an answer before it has this many tokens.", checks.integer, 0)
+    logit_bias: Mapping[int, float] | None = option(None, 'Added to logits, by token id: {"12": -5}.', _logit_bias)
+    prompt_logprobs: int | None = option(None, None, checks.integer, 0, MAX_LOGPROBS)
+    json_schema: str | Mapping[str, Any] | type | None = option(None, "The answer is JSON of this schema.", schema_text)
+    regex: str | None = option(None, "The whole answer matches this regular expression.", _grammar_text)
+    choice: Sequence[str] | None = option(None, "The answer is one of these texts. Repeat it for each.", _choices)
+    grammar: str | None = option(None, "The answer follows this EBNF grammar, from its rule root.", _grammar_text)
 
     def __post_init__(self) -> None:
         checks.check_options(self)
+        if len(given := [name for name in GRAMMAR_OPTIONS if getattr(self, name) is not None]) > 1:
+            raise OptionError(f"{' and '.join(given)} cannot be given together")
+
+    @property
+    def grammar_option(self) -> str | None:
+        """The name of the option that constrains the answer, if one does."""
+        return next((name for name in GRAMMAR_OPTIONS if getattr(self, name) is not None), None)
+
+    def without_grammar(self) -> "SamplingParams":
+        return replace(self, json_schema=None, regex=None, choice=None, grammar=None) if self.grammar_option else self
 
     @property
     def penalties(self) -> tuple[float, float, float]:
@@ -61,10 +124,18 @@ class SamplingNeeds(NamedTuple):
     sampled: bool = False
     penalties: bool = False
     logprobs: bool = False
+    biased: bool = False
+    constrained: bool = False
 
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplingNeeds":
-        return cls(params.temperature > 0, params.penalties != (1, 0, 0), params.logprobs is not None)
+        return cls(
+            sampled=params.temperature > 0,
+            penalties=params.penalties != (1, 0, 0),
+            logprobs=params.logprobs is not None,
+            biased=bool(params.logit_bias or params.min_tokens),
+            constrained=params.grammar_option is not None,
+        )
 
     @classmethod
     def union(cls, needs: Iterable["SamplingNeeds"]) -> "SamplingNeeds":
@@ -73,7 +144,7 @@ class SamplingNeeds(NamedTuple):
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """The target's own log-probabilities at one position, before penalties, temperature and filters."""
+    """The target's own log-probabilities at one position, before bias, penalties, grammar and temperature."""
 
     logprob: float
     """Of the token that was chosen."""
@@ -83,7 +154,7 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A whole and well-formed call of one of the chat's tools. Its arguments were not checked against their schema."""
+    """A whole and well-formed call of one of the chat's tools. Only a strict tool's arguments must fit its schema."""
 
     name: str
     arguments: dict[str, Any]
@@ -129,6 +200,8 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
     malformed_calls: int = field(default=0, compare=False)
     """The calls that broke off, did not parse or named no tool of the chat. Their text is in `content`."""
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
+    """One for each token of the prompt, if `SamplingParams.prompt_logprobs` was set. The first is None."""
 
     @property
     def acceptance_length(self) -> float | None:

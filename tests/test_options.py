@@ -28,6 +28,13 @@ BAD = {
         "repetition_penalty": [0, np.ones(2)],
         "presence_penalty": [math.nan],
         "frequency_penalty": ["1"],
+        "min_tokens": [-1, None],
+        "logit_bias": ["{", {-1: 1}, {1: math.nan}],
+        "prompt_logprobs": [21, True],
+        "json_schema": ["", int, {"const": math.nan}, {"enum": {1}}],
+        "regex": ["", b"a"],
+        "choice": [[""], [1]],
+        "grammar": ["a\0"],
     },
     KvCacheConfig: {
         "max_bytes": [0, 1e9, "1GB", 10**400],

@@ -12,6 +12,7 @@ from dflash.chat.call import Schemas
 from dflash.chat.reply import THINK, THINK_END, ReplyFormat
 from dflash.chat.template import EFFORTS, ChatTemplate, opens_reasoning
 from dflash.errors import OptionError
+from dflash.request import schema_text
 
 # Templates test these with `is false`, which the text "false" and the number 0 would fail.
 _SWITCHES = ("enable_thinking", "preserve_thinking")
@@ -37,6 +38,8 @@ class ChatOptions:
     def read(cls, keywords: Mapping[str, Any], template: ChatTemplate) -> "ChatOptions":
         options = cls(template, dict(keywords))
         options._read_tools()
+        if schema := response_schema(options.variables.pop("response_format", None)):
+            options.reply = replace(options.reply, json_schema=schema)
         options._read_switches()
         options._read_effort()
         return options
@@ -47,7 +50,9 @@ class ChatOptions:
             begun = messages[-1]["content"]
             is_open = begun.lstrip().startswith(THINK) and THINK_END not in begun
             return replace(self.reply, start="reasoning" if is_open else "content")
-        return replace(self.reply, start="reasoning") if opens_reasoning(prompt) else self.reply
+        if opens_reasoning(prompt):
+            return replace(self.reply, start="reasoning")
+        return replace(self.reply, may_reason=self.template.may_reason and not prompt.rstrip().endswith(THINK_END))
 
     def _read_tools(self) -> None:
         tools, choice = self.variables.pop("tools", None), self.variables.pop("tool_choice", None)
@@ -55,17 +60,24 @@ class ChatOptions:
         parallel = parallel is None or checks.flag("parallel_tool_calls", parallel)
         tools = [] if tools is None else [_described(tool) for tool in checks.items("tools", tools)]
         schemas = _schemas(tools)
-        _refuse_what_needs_a_grammar(tools, choice)
+        required = _required(choice, schemas)
         if not tools or choice == "none":
             return
         self.variables["tools"] = tools
+        strict = frozenset(function["name"] for function in map(_function, tools) if function.get("strict"))
         template = self.template
         if template.call_format:
-            self.reply = ReplyFormat(calls=template.call_format, schemas=schemas, parallel=parallel)
-        elif template.shows_tools:
+            parallel = parallel and not isinstance(choice, Mapping)  # a named tool is called once
+            self.reply = ReplyFormat(
+                "either", template.call_format, schemas, parallel, required=required, strict=strict
+            )
+            return
+        if template.shows_tools:
             self.unheeded["tools"] = "the target's chat template writes tool calls in a format that cannot be parsed"
         else:
             self.unheeded["tools"] = "the target's chat template ignores tools"
+        if required or strict:  # a warning would not do for a promise
+            raise ChatOptionError(f"tools is not supported: {self.unheeded['tools']}", "tools", unsupported=True)
 
     def _read_switches(self) -> None:
         for name in _SWITCHES:
@@ -120,14 +132,36 @@ def _schemas(tools: list[Any]) -> Schemas:
     return schemas
 
 
-def _refuse_what_needs_a_grammar(tools: list[Any], choice: Any) -> None:
-    lacking = "is not supported, because it needs constrained decoding"
-    if choice == "required" or isinstance(choice, Mapping):
-        message = f"tool_choice={choice!r:.80} {lacking}; use 'auto' or 'none'"
-        raise ChatOptionError(message, "tool_choice", unsupported=True)
-    if choice not in (None, "auto", "none"):
-        raise ChatOptionError(f"tool_choice must be 'auto' or 'none', not {choice!r:.80}", "tool_choice")
-    for function in map(_function, tools):
-        if function.get("strict") and choice != "none":
-            message = f"strict (of the tool {function['name']!r:.80}) {lacking}; set it to false"
-            raise ChatOptionError(message, "tools", unsupported=True)
+def _required(choice: Any, schemas: Schemas) -> tuple[str, ...]:
+    """Returns the tools of which `tool_choice` demands one."""
+    if choice in (None, "auto", "none"):
+        return ()
+    function = _function(choice)
+    if choice == "required":
+        if not schemas:
+            raise ChatOptionError("tool_choice='required' needs tools", "tool_choice")
+        return tuple(schemas)
+    if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str):
+        message = f"tool_choice must be 'auto', 'none', 'required' or a dict that names a function, not {choice!r:.80}"
+        raise ChatOptionError(message, "tool_choice")
+    if name not in schemas:
+        raise ChatOptionError(f"tool_choice names {name!r:.80}, which is none of the tools", "tool_choice")
+    return (name,)
+
+
+def response_schema(response_format: Any) -> str | None:
+    """Returns the JSON schema that a `response_format` in OpenAI's shape asks for, or None for plain text."""
+    kind = response_format.get("type") if isinstance(response_format, Mapping) else None
+    if response_format is None or kind == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        message = f"response_format must have the type text, json_object or json_schema, not {response_format!r:.80}"
+        raise ChatOptionError(message, "response_format", unsupported=kind is not None)
+    described = response_format.get("json_schema") if kind == "json_schema" else response_format
+    schema = described.get("schema") if isinstance(described, Mapping) else None
+    if schema is None and kind == "json_schema":
+        raise ChatOptionError("response_format must have its schema in json_schema.schema", "response_format")
+    try:
+        return schema_text("the schema of response_format", {"type": "object"} if schema is None else schema)
+    except OptionError as error:
+        raise ChatOptionError(str(error), "response_format") from None

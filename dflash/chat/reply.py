@@ -9,16 +9,25 @@ from dflash.chat.scanner import SPACE, Scanner, Waits
 from dflash.request import ToolCall, ToolCallDelta
 
 THINK, THINK_END = "<think>", "</think>"
+REASONING, ANSWER, TOOL_CALL = "r", "a", "t"  # the parts of a reply
 
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """All that is known of a reply's form before it begins. A grammar for the reply would be built from this too."""
+    """All that is known of a reply's form before it begins. The parser and the grammar both follow it."""
 
     start: Literal["either", "reasoning", "content"] = "either"  # with "either", the model may open its reasoning
     calls: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
     parallel: bool = True  # else only the first call counts
+    may_reason: bool = False  # whether a grammar lets the model open its reasoning, where `start` is "either"
+    required: tuple[str, ...] = ()  # if there are any, the reply must call one of these tools
+    strict: frozenset[str] = frozenset()  # the tools whose arguments must fit their schema
+    json_schema: str | None = None  # that of the content
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.required or self.strict or self.json_schema)
 
 
 class ReplyDelta(NamedTuple):
@@ -67,6 +76,7 @@ class ReplyParser:
     def __init__(self, form: ReplyFormat, call_id: Callable[[int], str]) -> None:
         self.tool_calls: list[ToolCall] = []
         self.malformed_calls = 0
+        self.part = REASONING if form.start == "reasoning" else ANSWER  # to which the next text belongs
         self._form, self._call_id = form, call_id
         self._text = Scanner()
         self._reasoning, self._content = _Text("\n"), _Text(SPACE if form.calls else "")
@@ -96,11 +106,14 @@ class ReplyParser:
         if form.start != "content":
             opened = yield from text.after(0, THINK)
             if opened or form.start == "reasoning":
+                self.part = REASONING
                 at = yield from self._read_reasoning(opened or 0)
+        self.part = ANSWER
         if form.calls and form.calls.opener:
             at = yield from self._read_tagged_calls(form.calls, form.calls.opener, at)
         elif form.calls:
             at = yield from self._read_bare_calls(form.calls, at)
+        self.part = ANSWER
         yield from text.find(at, sink=self._content.write)
         self._content.close()
 
@@ -125,9 +138,11 @@ class ReplyParser:
     def _read_tagged_calls(self, calls: CallFormat, opener: str, at: int) -> Waits[int]:
         text, write = self._text, self._content.write
         while True:
+            self.part = ANSWER
             start, tag = yield from text.find(at, opener, sink=write)
             if tag is None:
                 return start
+            self.part = TOOL_CALL
             if not (yield from calls.begins(text, start)):
                 at = start + len(opener)
                 write(opener)
@@ -143,7 +158,7 @@ class ReplyParser:
 
     def _read_bare_calls(self, calls: CallFormat, at: int) -> Waits[int]:
         while (yield from calls.begins(self._text, at)):
-            call = self._open_call()
+            self.part, call = TOOL_CALL, self._open_call()
             try:
                 at = yield from self._read_call(calls, at, call)
             except MalformedCallError:

@@ -23,8 +23,8 @@ _SYSTEM, _QUESTION = {"role": "system", "content": "A rule."}, {"role": "user", 
 class ChatTemplate:
     """Each trait is found on first use. `render` takes a conversation and the template's variables."""
 
-    def __init__(self, render: Callable[..., str]) -> None:
-        self._render = render
+    def __init__(self, render: Callable[..., str], has_think_token: bool = False) -> None:
+        self._render, self._has_think_token = render, has_think_token
 
     @cached_property
     def shows_tools(self) -> bool:
@@ -51,6 +51,11 @@ class ChatTemplate:
     @cached_property
     def has_thinking_switch(self) -> bool:
         return self._try([_QUESTION], enable_thinking=True) != self._try([_QUESTION], enable_thinking=False)
+
+    @property
+    def may_reason(self) -> bool:
+        """Whether the model is one that can open its reasoning by itself."""
+        return self._has_think_token or self.has_thinking_switch
 
     @cached_property
     def always_thinks(self) -> bool:

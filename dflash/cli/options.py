@@ -1,6 +1,6 @@
 """The flags that commands share, derived from the declarations of the engine's and the sampler's options."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -20,6 +20,7 @@ def _flags_of(options: type) -> Iterator[Flag]:
         if declared.help is None:
             continue
         value: Any = get_args(option.type)[0] if isinstance(option.type, UnionType) else option.type
+        value = str if get_origin(value) is Mapping else value  # as JSON
         many = get_origin(value) is Sequence
         kind = NAME_OR_PATH if declared.is_location else _KINDS[get_args(value)[0] if many else value]
         yield Flag(option.name, kind, declared.help, many, declared.none_help)

@@ -12,7 +12,7 @@ from dflash.config import DEFAULT_TARGET
 from dflash.engine.core import Abort, AllowSteps, Stats
 from dflash.engine.engine import Engine, with_option_keywords
 from dflash.engine.engine_thread import EngineStoppedError, EngineThread, Listener, Subscription
-from dflash.engine.inputs import Params, Prompt
+from dflash.engine.inputs import Params, Prompt, may_compile
 from dflash.engine.outputs import STREAM_LEAD, AnswerReader, raise_internal_failure
 from dflash.errors import DFlashError
 from dflash.models.tokenizer import Conversation
@@ -22,6 +22,7 @@ from dflash.scheduler.request import Request
 T = TypeVar("T")
 
 _TOKENIZER_THREADS = 2  # so that one huge prompt holds up no other
+_GRAMMAR_THREADS = 2  # a large schema takes seconds to compile, and must not hold up the prompts that have none
 
 
 class AsyncEngine:
@@ -48,6 +49,7 @@ class AsyncEngine:
         self.inputs = engine.core.inputs
         self._thread = EngineThread(engine.core)
         self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, "dflash-tokenizer")
+        self._compilers = ThreadPoolExecutor(_GRAMMAR_THREADS, "dflash-grammar")
         weakref.finalize(self, self._thread.close)
 
     @property
@@ -67,18 +69,19 @@ class AsyncEngine:
 
     async def generate(self, prompts: Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Continues raw texts or lists of token ids. If one is refused, none runs."""
-        return await self._complete(await self.off_loop(self.inputs.from_prompts, prompts, params))
+        requests = await self.off_loop(self.inputs.from_prompts, prompts, params, compiles=may_compile(params, {}))
+        return await self._complete(requests)
 
     async def chat(
         self, conversations: Sequence[Conversation], params: Params = None, **template_kwargs: Any
     ) -> list[Completion]:
         """Answers conversations, each a list of messages, through the target's chat template.
 
-        `tools`, `tool_choice`, `parallel_tool_calls` and `reasoning_effort` are as in OpenAI's API. Any other keyword
-        is a variable of the template.
+        `tools`, `tool_choice`, `parallel_tool_calls`, `response_format` and `reasoning_effort` are as in OpenAI's API.
+        Any other keyword is a variable of the template.
         """
-        requests = await self.off_loop(self.inputs.from_conversations, conversations, params, template_kwargs)
-        return await self._complete(requests)
+        make = partial(self.inputs.from_conversations, conversations, params, template_kwargs)
+        return await self._complete(await self.off_loop(make, compiles=may_compile(params, template_kwargs)))
 
     async def stream(
         self,
@@ -87,7 +90,8 @@ class AsyncEngine:
         **template_kwargs: Any,
     ) -> AsyncIterator[Piece]:
         """Yields the answer as it grows. Closing or dropping the iterator cancels the request."""
-        request = await self.off_loop(self.inputs.from_either, prompt_or_conversation, params, template_kwargs)
+        make = partial(self.inputs.from_either, prompt_or_conversation, params, template_kwargs)
+        request = await self.off_loop(make, compiles=may_compile(params, template_kwargs))
         request.step_allowance = allowance = STREAM_LEAD
         arrivals: asyncio.Queue[Piece | DFlashError] = asyncio.Queue()
         try:
@@ -116,11 +120,12 @@ class AsyncEngine:
         submitted = [request for request in requests if request.inbox is not None]
         self._thread.send([Abort(request) for request in submitted if not request.is_finished])
 
-    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Runs `work` on one of the threads that tokenise."""
+    async def off_loop(self, work: Callable[..., T], *arguments: Any, compiles: bool = False) -> T:
+        """Runs `work` on one of the threads that tokenise, or on one of those that compile grammars."""
         if self.stopped:
             raise EngineStoppedError(self.stopped)
-        return await asyncio.get_running_loop().run_in_executor(self._tokenizers, work, *arguments)
+        threads = self._compilers if compiles else self._tokenizers
+        return await asyncio.get_running_loop().run_in_executor(threads, work, *arguments)
 
     async def warm_up(self, sampled: bool = False, params: SamplingParams | None = None) -> None:
         """Does what `Engine.warm_up` does. With several ranks, warm an `Engine` and use `from_engine`."""
@@ -136,6 +141,7 @@ class AsyncEngine:
         """Stops the engine, and fails the calls that still wait. It blocks until the present step has ended."""
         self._thread.close()
         self._tokenizers.shutdown(wait=False)
+        self._compilers.shutdown(wait=False)
         if self._owns_engine:
             self.engine.close()
         if self._thread.error and not self.is_first_rank:  # such a rank has no calls that could have told of it

@@ -87,8 +87,11 @@ class EngineCore:
     def _step(self, contained: Contained) -> None:
         self._interrupted = True
         output = self.scheduler.schedule()
-        launched = self.runner.launch(output, contained)
+        launched = self.runner.launch(output, contained, self._pending)
         for pending in self._pending:  # the device works on the new step meanwhile
+            if pending.scored:
+                for chunk, logprobs in pending.prompt_logprobs():
+                    self.scheduler.score_prompt(chunk, logprobs)
             for request, new in self.runner.wait_for(pending):
                 self.scheduler.update(request, new)
         self._pending = launched.pending

@@ -113,8 +113,8 @@ class Engine:
     ) -> list[Completion]:
         """Answers conversations, each a list of messages, through the target's chat template.
 
-        `tools`, `tool_choice`, `parallel_tool_calls` and `reasoning_effort` are as in OpenAI's API. Any other keyword
-        is a variable of the template.
+        `tools`, `tool_choice`, `parallel_tool_calls`, `response_format` and `reasoning_effort` are as in OpenAI's API.
+        Any other keyword is a variable of the template.
         """
         return self._complete(self.core.inputs.from_conversations(conversations, params, template_kwargs))
 
@@ -175,7 +175,8 @@ class Engine:
         """
         if self.pair.device.type != "cuda":
             return
-        params = replace(params or SamplingParams(temperature=float(sampled)), max_tokens=1)
+        params = params or SamplingParams(temperature=float(sampled))
+        params = replace(params, max_tokens=1, min_tokens=min(1, params.min_tokens))
         self.core.turns.take(lambda: self.core.warm_up(SamplingNeeds.of(params)))
         for length in (8, 24, 48, 96):  # GEMMs have a kernel for each size of tile
             request = self.core.inputs.request([0] * min(length, self.max_seq_len - 1), params)

@@ -4,25 +4,31 @@ import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dflash.chat.call import CLOSER, OPENER
 from dflash.chat.history import fit_history
-from dflash.chat.options import ChatOptions
+from dflash.chat.options import ChatOptionError, ChatOptions
 from dflash.chat.reply import THINK, THINK_END, ReplyFormat
 from dflash.chat.template import ChatTemplate
 from dflash.checks import is_integer
 from dflash.errors import OptionError, PromptError
 from dflash.models.tokenizer import Conversation, Tokenizer, check_conversation
-from dflash.request import SamplingParams
+from dflash.request import MAX_HELD_STOPS, SamplingParams
 from dflash.scheduler.detokenizer import Detokenizer
 from dflash.scheduler.request import Origin, Request
+
+if TYPE_CHECKING:
+    from dflash.grammar.compiler import Grammars
+    from dflash.grammar.matcher import RequestGrammar
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 logger = logging.getLogger("dflash")
+
+_TAGS = (THINK, THINK_END, OPENER, CLOSER)
 
 
 class PromptTooLongError(PromptError):
@@ -86,10 +92,11 @@ class InputProcessor:
         self._refuse_if_huge(text, limit)
         ids = self.tokenizer.encode_rendered(text, messages, options.variables)
         reply = options.reply_to(messages, text)
-        # The parser must see its tags, which some tokenizers mark as special.
-        tags = (THINK, THINK_END, OPENER, CLOSER) if reply.calls else (THINK, THINK_END)
-        special = self.tokenizer.token_bytes.special
-        return Encoded(ids, reply, frozenset(token for token, spelling in special.items() if spelling in tags))
+        return Encoded(ids, reply, self.special_tags(reply))
+
+    def special_tags(self, reply: ReplyFormat) -> frozenset[int]:
+        """The parser must see its tags, which some tokenizers mark as special."""
+        return self._special_ids(_TAGS if reply.calls else (THINK, THINK_END))
 
     def request(self, ids: list[int], params: SamplingParams | None) -> Request:
         return self.requests_for(Encoded(ids), [params])[0]
@@ -107,6 +114,7 @@ class InputProcessor:
         """Returns a request for each of the params. They share one list of the prompt's tokens."""
         given = [self._checked_params(params) for params in each]
         ids, spelling = self._checked_ids(prompt.ids), self.tokenizer.spelling(prompt.shown)
+        grammars = [self._grammar(params, prompt) for params in given]
         with self._issuing:
             first, self.issued = self.issued, self.issued + len(given)
         return [
@@ -117,12 +125,30 @@ class InputProcessor:
                 seed=_device_seed(params),
                 max_tokens=min(params.max_tokens, self.max_seq_len - len(ids)),
                 stop_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.tokenizer.eos_ids),
-                detokenizer=Detokenizer(spelling, ids, params.stop),
+                detokenizer=Detokenizer(spelling, ids, params.stop, params.min_tokens),
                 reply=prompt.reply,
                 shown=prompt.shown,
+                grammar=grammar,
             )
-            for number, params in enumerate(given, first)
+            for number, (params, grammar) in enumerate(zip(given, grammars, strict=True), first)
         ]
+
+    def _grammar(self, params: SamplingParams, prompt: Encoded) -> "RequestGrammar | None":
+        if not needs_grammar(params, prompt):
+            return None
+        return self._grammars.compile(params, prompt.reply, prompt.shown & self._special_ids(_TAGS))
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        try:
+            from dflash.grammar.compiler import Grammars
+        except ModuleNotFoundError as error:
+            message = f"structured output needs the grammar extra (pip install '.[grammar]'): {error}"
+            raise ChatOptionError(message, unsupported=True) from None
+        return Grammars(self.tokenizer, self._vocabulary)
+
+    def _special_ids(self, spellings: Sequence[str]) -> frozenset[int]:
+        return frozenset(token for token, own in self.tokenizer.token_bytes.special.items() if own in spellings)
 
     def check_ids(self, ids: list[int]) -> None:
         last_id = self._vocabulary - 1
@@ -176,15 +202,35 @@ class InputProcessor:
         params, last_id = SamplingParams() if params is None else params, self._vocabulary - 1
         if not isinstance(params, SamplingParams):
             raise OptionError(f"params must be a SamplingParams, not {params!r:.80}")
-        if max(params.stop_token_ids, default=0) > last_id:
-            raise OptionError(f"stop_token_ids holds {max(params.stop_token_ids)}; the last token id is {last_id}")
+        for name, ids in (("stop_token_ids", params.stop_token_ids), ("logit_bias", params.logit_bias or ())):
+            if max(ids, default=0) > last_id:
+                raise OptionError(f"{name} holds {max(ids)}; the last token id is {last_id}")
+        if params.min_tokens > params.max_tokens:
+            raise OptionError(f"min_tokens ({params.min_tokens}) is above max_tokens ({params.max_tokens})")
+        if params.min_tokens and len(self.tokenizer.eos_ids.union(params.stop_token_ids)) > MAX_HELD_STOPS:
+            raise OptionError(f"min_tokens can hold back at most {MAX_HELD_STOPS} stop tokens")
         if params.stop and self.tokenizer.backend is None:
             raise OptionError("stop strings need a tokenizer, and the target has none; use stop_token_ids")
         return params
 
 
+def needs_grammar(params: SamplingParams, prompt: Encoded) -> bool:
+    return params.grammar_option is not None or (prompt.reply is not None and prompt.reply.is_constrained)
+
+
+def may_compile(params: Params, keywords: Mapping[str, Any]) -> bool:
+    """Tells from a call's arguments, before they are checked, whether it could need a grammar."""
+    each = params if isinstance(params, list | tuple) else [params]
+    return (
+        "tools" in keywords
+        or "response_format" in keywords
+        or any(getattr(one, "grammar_option", None) for one in each)
+    )
+
+
 def _chat_template(tokenizer: Tokenizer, source: str | None) -> ChatTemplate:
-    return ChatTemplate(partial(tokenizer.render_chat, chat_template=source))
+    has_tag = tokenizer.backend is not None and THINK in tokenizer.backend.get_added_vocab()
+    return ChatTemplate(partial(tokenizer.render_chat, chat_template=source), has_tag)
 
 
 def _device_seed(params: SamplingParams) -> int:

@@ -81,9 +81,9 @@ class LockstepCore(EngineCore):
     def _command(self, kind: type[Command], request_id: int, details: Any) -> Command | None:
         """Rebuilds one of the first rank's commands. Its request may have ended and be gone."""
         if kind is Add:
-            prompt, params, step_allowance, origin = details
+            prompt, params, needs, step_allowance, origin = details
             added = self._by_first_ranks_id[request_id] = self.inputs.requests_for(prompt, [params])[0]
-            added.step_allowance, added.origin = step_allowance, origin
+            added.needs, added.step_allowance, added.origin = needs, step_allowance, origin
             return Add(added)
         if (request := self._by_first_ranks_id.get(request_id)) is None:
             return None
@@ -96,7 +96,8 @@ class LockstepCore(EngineCore):
         if isinstance(command, Add):
             params = request.params  # a caller's set has another order in each process
             stops = sorted(params.stop), sorted(request.stop_ids)
-            self._note("add", request.prompt, replace(params, stop=(), stop_token_ids=()), stops)
+            plain = replace(params.without_grammar(), stop=(), stop_token_ids=())
+            self._note("add", request.prompt, plain, stops, request.needs)
             self._names[request] = self._history
             self.scheduler.add(request, self._history if params.seed is None else None)
         else:
@@ -128,7 +129,8 @@ def _message(command: Command) -> tuple[type[Command], int, Any]:
     request = command.request
     if isinstance(command, Add):
         prompt = Encoded(request.prompt, shown=request.shown)  # what is shown can complete a stop string
-        return Add, request.id, (prompt, request.params, request.step_allowance, request.origin)
+        params = request.params.without_grammar()  # the first rank's choices hold, so only it needs masks
+        return Add, request.id, (prompt, params, request.needs, request.step_allowance, request.origin)
     return type(command), request.id, command.steps if isinstance(command, AllowSteps) else None
 
 

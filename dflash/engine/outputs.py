@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dflash.chat.reply import ReplyDelta, ReplyFormat, ReplyParser
 from dflash.errors import CheckpointError, DFlashError
-from dflash.request import Completion, Piece
+from dflash.request import Completion, Piece, TokenLogprobs
 from dflash.scheduler.detokenizer import TextState
 from dflash.scheduler.request import NOT_FINITE, Progress, Request
 
@@ -77,7 +77,15 @@ class AnswerReader:
             reasoning=parser.reasoning if parser else None,
             tool_calls=parser.tool_calls if parser else [],
             malformed_calls=parser.malformed_calls if parser else 0,
+            prompt_logprobs=prompt_logprobs(request),
         )
+
+
+def prompt_logprobs(request: Request) -> list[TokenLogprobs | None] | None:
+    """Returns them if they were asked for, and prefill has ended."""
+    if request.params.prompt_logprobs is None or not request.progress.tokens:
+        return None
+    return [None, *request.prompt_logprobs]
 
 
 def _call_id(request: Request, index: int) -> str:

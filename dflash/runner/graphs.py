@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,17 +27,26 @@ def buckets(max_batch: int) -> list[int]:
 
 @dataclass(frozen=True)
 class CapturedGraph:
-    graph: torch.cuda.CUDAGraph
+    """One pass. It has several phases only where the host has work to do between them."""
+
+    phases: list[torch.cuda.CUDAGraph]
     inputs: list[Tensor]
-    result: OutgoingResult
+    results: list[Any]  # of each phase
 
     def load(self, inputs: Inputs) -> None:
         for tensor, values in zip(self.inputs, inputs, strict=True):
             tensor.copy_(stage(values, tensor.device), non_blocking=True)
 
     def replay(self) -> OutgoingResult:
-        self.graph.replay()
-        return self.result
+        (graph,), (result,) = self.phases, self.results
+        graph.replay()
+        return result
+
+    def replay_phases(self) -> Iterator[Any]:
+        """No other graph may be replayed in between: what one phase leaves for the next lies in the shared pool."""
+        for graph, result in zip(self.phases, self.results, strict=True):
+            graph.replay()
+            yield result
 
 
 class CudaGraphs:
@@ -54,20 +64,26 @@ class CudaGraphs:
             torch.empty(max(1, pool_bytes), dtype=torch.uint8, device=device)[:1].zero_()
 
     def capture(self, key: Hashable, run: Callable[..., OutgoingResult], padding: Inputs) -> CapturedGraph:
+        return self.capture_phases(key, lambda *inputs: (run(*inputs) for _ in range(1)), padding)
+
+    def capture_phases(self, key: Hashable, run: Callable[..., Iterator[Any]], padding: Inputs) -> CapturedGraph:
+        """Makes a graph of the work before each `yield` of `run`."""
         inputs = [upload(values, self._device) for values in padding]
         # One eager run compiles the kernels and makes the constants. On padding alone it disturbs no request.
-        run(*inputs)
-        graph = torch.cuda.CUDAGraph()
-        with self._capturing(graph):
-            result = run(*inputs)
-        self.captured[key] = CapturedGraph(graph, inputs, result)
+        graphs = [torch.cuda.CUDAGraph() for _ in run(*inputs)]
+        phases, results = run(*inputs), []
+        for graph in graphs:
+            with self._capturing(graph):
+                results.append(next(phases))
+        self.captured[key] = CapturedGraph(graphs, inputs, results)
         return self.captured[key]
 
     def release(self) -> None:
         """NCCL cannot shut down while a graph holds one of its collectives, whoever still refers to that graph."""
         torch.cuda.synchronize(self._device)
         while self.captured:
-            self.captured.popitem()[1].graph.reset()
+            for graph in self.captured.popitem()[1].phases:
+                graph.reset()
 
     @contextmanager
     def _capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:

@@ -46,3 +46,10 @@ class PrefillInputs(NamedTuple):
             tokens + [0] * (size.rows - len(tokens)),
             [chunk.request.tokens[-1] if chunk.request.tokens else -1 for chunk in chunks] + [0] * spare,
         )
+
+
+def scored_rows(chunks: Sequence[Chunk]) -> list[tuple[int, int]]:
+    """Lists the pass's rows that give prompt logprobs, each with the prompt's token after it."""
+    starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+    scored = (pair for pair in zip(starts, chunks, strict=False) if pair[1].request.scores_its_prompt)
+    return [pair for start, chunk in scored for pair in enumerate(chunk.scored_tokens, start)]

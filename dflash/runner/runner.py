@@ -1,9 +1,10 @@
 """The model runner: it owns the device's state, and turns the scheduler's output into launches."""
 
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,8 +23,9 @@ from dflash.parallel.mesh import Mesh
 from dflash.request import SamplingNeeds
 from dflash.runner.config import ResolvedConfig
 from dflash.runner.graphs import CudaGraphs, bucket_for, buckets
-from dflash.runner.pending import Contained, DeviceTimer, FailedStep, Launched, PendingStep
-from dflash.runner.prefill import PrefillInputs, PrefillSize, padded_sizes
+from dflash.runner.masks import DraftDownload, MaskFiller
+from dflash.runner.pending import Contained, DeviceTimer, FailedStep, Launched, PendingStep, tokens_in_flight
+from dflash.runner.prefill import PrefillInputs, PrefillSize, padded_sizes, scored_rows
 from dflash.runner.step import ModelStep
 from dflash.runner.transfer import Download, OutgoingResult, upload
 from dflash.sampling.sampler import Sampler
@@ -32,7 +34,7 @@ from dflash.scheduler.output import Admission, Chunk, SchedulerOutput
 from dflash.scheduler.request import NewTokens, Request
 from dflash.speculation.policy import Load, SpeculationPolicy
 from dflash.speculation.proposer import ProposerResources
-from dflash.speculation.shapes import PLAIN, StepShape
+from dflash.speculation.shapes import PLAIN, StepShape, shapes_at
 
 
 def largest_batch(plan: CachePlan, max_batch: int) -> int:
@@ -54,6 +56,7 @@ def build_step(
     if spec.delta and plan.recurrent:
         sizes = spec.recurrent_layers, plan.recurrent.pages, slots, largest_bucket, plan.step_rows
         recurrent = RecurrentCache(spec.delta, *sizes, pair.dtype, device)
+    max_rows = max(bucket * shapes_at(bucket, config.shapes)[-1].rows for bucket in buckets(largest_bucket))
     step = ModelStep(
         target=pair.target,
         proposer=config.proposer.build(ProposerResources(pair, contexts, history, mesh.replica)),
@@ -63,7 +66,7 @@ def build_step(
         kv_cache=kv_cache,
         recurrent=recurrent,
         history=history,
-        sampler=Sampler(slots, spec.vocab_size, device),
+        sampler=Sampler(slots, spec.vocab_size, device, max_rows),
         ranks=mesh.replica,
         batch_invariant=config.options.deterministic,
     )
@@ -74,11 +77,24 @@ def run_decode(step: ModelStep, shape: StepShape, needs: SamplingNeeds, max_keys
     return OutgoingResult(step.decode(slots, shape, needs, max_keys))
 
 
-def run_prefill(step: ModelStep, needs: SamplingNeeds, max_keys: int, *inputs: Tensor) -> OutgoingResult:
+def run_decode_phases(
+    step: ModelStep, shape: StepShape, needs: SamplingNeeds, max_keys: int, slots: Tensor
+) -> Iterator[Any]:
+    """Yields the drafts' tokens and parents, None once the target's pass is launched, and the result."""
+    phases = step.decode_in_phases(slots, shape, needs, max_keys)
+    tree = next(phases)
+    yield torch.stack((tree.tokens, tree.parents))
+    yield next(phases)
+    yield OutgoingResult(next(phases))
+
+
+def run_prefill(
+    step: ModelStep, needs: SamplingNeeds, max_keys: int, *inputs: Tensor, scored: Tensor | None = None
+) -> OutgoingResult:
     """`inputs` are the fields of `PrefillInputs`, on the device."""
     slots, starts, tokens, known = inputs
     batch = ForwardBatch(slots, starts, len(tokens), len(tokens), False, max_keys, step.batch_invariant)
-    return OutgoingResult(step.prefill(batch, tokens, known, needs))
+    return OutgoingResult(step.prefill(batch, tokens, known, needs, scored))
 
 
 class ModelRunner:
@@ -97,6 +113,7 @@ class ModelRunner:
         self.caches = {cache.group.name: cache for cache in caches}
         self.graphs: CudaGraphs | None = None
         self.prefill_sizes: list[PrefillSize] = []
+        self._masks = MaskFiller(self.step.sampler.masks, self.device)
         self._dummy_slot = self.step.slot_table.dummy_slot
         self._max_keys = plan.max_seq_len + plan.step_rows
         # Callers on any thread, with any stream of their own, must launch in one order.
@@ -106,13 +123,16 @@ class ModelRunner:
             self.graphs = CudaGraphs(self.device, graph_bytes)
             self.prefill_sizes = padded_sizes(config.options.max_prefill_tokens, self.max_batch)
 
-    def launch(self, output: SchedulerOutput, contained: Contained) -> Launched:
-        """Decoding goes first, so that the device is busy while the host launches a long prefill kernel by kernel."""
+    def launch(self, output: SchedulerOutput, contained: Contained, earlier: Sequence[PendingStep] = ()) -> Launched:
+        """Decoding goes first, so that the device is busy while the host launches a long prefill kernel by kernel.
+
+        `earlier` are the passes that the scheduler has not taken in. Only a step with grammars waits for them.
+        """
         launched = Launched([], [])
         with self._on_device():
             self._update_tables(output)
             if output.decodes:
-                self._try(partial(self._decode, output.decodes), output.decodes, launched, contained)
+                self._try(partial(self._decode, output.decodes, earlier), output.decodes, launched, contained)
             if output.chunks:
                 self._try(
                     partial(self._prefill, output.chunks),
@@ -204,6 +224,12 @@ class ModelRunner:
             if request.needs.penalties:
                 prompt, answer = upload(request.prompt, self.device), upload(request.tokens[:-1], self.device)
                 sampler.penalties.start(slot, prompt, answer)
+            if request.needs.biased:
+                biases = sampler.bias.rows_of(request.params, request.stop_ids, len(request.prompt))
+                sampler.bias.start(slot, [upload(row, self.device, row.dtype.type) for row in biases])
+            else:
+                sampler.bias.clear(slot)
+            self._masks.admit(request, slot)
         for cache in self.caches.values():
             cache.reset(slots, cached)
         if self.step.recurrent:
@@ -211,20 +237,29 @@ class ModelRunner:
             for one in zip(slots.split(1), states.split(1), snapshots.split(1), strict=True):
                 self.step.recurrent.start(*one)
 
-    def _decode(self, requests: list[Request]) -> PendingStep:
+    def _decode(self, requests: list[Request], earlier: Sequence[PendingStep]) -> PendingStep:
         bucket = bucket_for(len(requests), self.max_batch)
         slots = [request.slot for request in requests] + [self._dummy_slot] * (bucket - len(requests))
         needs = SamplingNeeds.union([request.needs for request in requests])
         load = Load.of(bucket, sum([request.length for request in requests]), needs)
         shape = self.policy.choose(load) if len(self.shapes) > 1 else self.shapes[0]
-        result, timer = self._run_decode(slots, shape, needs, max([request.capacity for request in requests]))
+        max_keys = max([request.capacity for request in requests])
+        result, timer = self._run_decode(slots, shape, needs, max_keys, requests, earlier)
         return PendingStep(list(requests), Download(result), shape, timer, load)
 
     def _run_decode(
-        self, slots: list[int] | list[int | None], shape: StepShape, needs: SamplingNeeds, max_keys: int
+        self,
+        slots: list[int] | list[int | None],
+        shape: StepShape,
+        needs: SamplingNeeds,
+        max_keys: int,
+        requests: Sequence[Request] = (),
+        earlier: Sequence[PendingStep] = (),
     ) -> tuple[OutgoingResult, DeviceTimer | None]:
         run: Callable[[], OutgoingResult]
-        if self.graphs:
+        if needs.constrained:
+            run = partial(self._run_with_masks, self._phases(slots, shape, needs, max_keys), requests, earlier)
+        elif self.graphs:
             key = "decode", len(slots), shape, needs
             graph = self.graphs.captured.get(key) or self.graphs.capture(
                 key, partial(run_decode, self.step, shape, needs, self._max_keys), [[self._dummy_slot] * len(slots)]
@@ -240,14 +275,41 @@ class ModelRunner:
         timer.stop()
         return result, timer
 
+    def _phases(
+        self, slots: list[int] | list[int | None], shape: StepShape, needs: SamplingNeeds, max_keys: int
+    ) -> Iterator[Any]:
+        """Prepares a step whose phases the caller launches one by one."""
+        if not self.graphs:
+            return run_decode_phases(self.step, shape, needs, max_keys, upload(slots, self.device))
+        key = "decode", len(slots), shape, needs
+        graph = self.graphs.captured.get(key) or self.graphs.capture_phases(
+            key, partial(run_decode_phases, self.step, shape, needs, self._max_keys), [[self._dummy_slot] * len(slots)]
+        )
+        graph.load([slots])
+        return graph.replay_phases()
+
+    def _run_with_masks(
+        self, phases: Iterator[Any], requests: Sequence[Request], earlier: Sequence[PendingStep]
+    ) -> OutgoingResult:
+        """The step's timer includes any wait for the masks, so the policy knows what they cost."""
+        drafts = DraftDownload(next(phases))
+        next(phases)
+        self._masks.during_forward(requests, drafts, tokens_in_flight(earlier))
+        return next(phases)
+
     def _prefill(self, chunks: list[Chunk]) -> PendingStep:
-        exact = PrefillSize.of(chunks)
+        requests = [chunk.request if chunk.gives_token else None for chunk in chunks]
+        needs, exact = SamplingNeeds.union(chunk.request.needs for chunk in chunks), PrefillSize.of(chunks)
+        if needs.constrained:
+            self._masks.before_prefill([chunk.slot for chunk in chunks if chunk.gives_token])
+        if rows := scored_rows(chunks):  # no graph keeps every row's hidden state
+            result = self._run_prefill_eagerly(chunks, exact, needs, upload(rows, self.device))
+            scored = [chunk for chunk in chunks if chunk.request.scores_its_prompt]
+            return PendingStep(requests, Download(result), PLAIN, scored=scored)
         size = next((padded for padded in self.prefill_sizes if padded.holds(exact)), exact)
-        result = self._run_prefill(chunks, size, SamplingNeeds.union(chunk.request.needs for chunk in chunks))
-        return PendingStep([chunk.request if chunk.gives_token else None for chunk in chunks], Download(result), PLAIN)
+        return PendingStep(requests, Download(self._run_prefill(chunks, size, needs)), PLAIN)
 
     def _run_prefill(self, chunks: list[Chunk], size: PrefillSize, needs: SamplingNeeds) -> OutgoingResult:
-        inputs = PrefillInputs.of(chunks, size, self._dummy_slot)
         if self.graphs and size in self.prefill_sizes:
             key = "prefill", size, needs
             graph = self.graphs.captured.get(key) or self.graphs.capture(
@@ -255,7 +317,13 @@ class ModelRunner:
                 partial(run_prefill, self.step, needs, self._max_keys),
                 PrefillInputs.of([], size, self._dummy_slot),
             )
-            graph.load(inputs)
+            graph.load(PrefillInputs.of(chunks, size, self._dummy_slot))
             return graph.replay()
+        return self._run_prefill_eagerly(chunks, size, needs)
+
+    def _run_prefill_eagerly(
+        self, chunks: list[Chunk], size: PrefillSize, needs: SamplingNeeds, scored: Tensor | None = None
+    ) -> OutgoingResult:
+        inputs = [upload(values, self.device) for values in PrefillInputs.of(chunks, size, self._dummy_slot)]
         max_keys = max((chunk.request.capacity for chunk in chunks), default=0)
-        return run_prefill(self.step, needs, max_keys, *(upload(values, self.device) for values in inputs))
+        return run_prefill(self.step, needs, max_keys, *inputs, scored=scored)

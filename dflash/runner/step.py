@@ -4,8 +4,9 @@ The step has fixed shapes, takes no tensor but a vector of slots, and reads noth
 replay it as one CUDA graph, and the CPU runs the very same code. With the kernels, prefill reads nothing back either.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import TokenHistory
 from dflash.parallel.group import Group
 from dflash.request import SamplingNeeds
-from dflash.sampling.sampler import Array, Choices, Logprobs, Sampler
+from dflash.sampling.sampler import Array, Choices, Logprobs, Sampler, logprobs_of
 from dflash.sampling.tree import Tree
 from dflash.speculation.proposer import NULL_PROPOSER, Proposal, Proposer
 from dflash.speculation.shapes import StepShape
@@ -34,6 +35,7 @@ class StepResult(NamedTuple, Generic[Array]):
     tokens: Array  # [requests, depth]; -1 where the target's logits were not finite
     path: Array  # [requests, depth]: the rows that the tokens came from
     logprobs: Logprobs[Array] | None = None  # each [requests, depth, ...]
+    prompt_logprobs: Logprobs[Array] | None = None  # each [scored rows, ...]
 
 
 class TargetOutput(NamedTuple):
@@ -62,22 +64,31 @@ class ModelStep:
 
     def decode(self, slots: Tensor, shape: StepShape, needs: SamplingNeeds, max_keys: int) -> StepResult[Tensor]:
         """Runs the step's three phases. Plain decoding is the same with one row."""
+        *_, result = self.decode_in_phases(slots, shape, needs, max_keys)
+        return result
+
+    def decode_in_phases(self, slots: Tensor, shape: StepShape, needs: SamplingNeeds, max_keys: int) -> Iterator[Any]:
+        """Yields the drafts' `Tree`, None and the result. Between them, the host can fill the masks of grammars."""
         batch = ForwardBatch.of_blocks(slots, shape.rows, max_keys, self.batch_invariant)
         proposal = self.draft(batch, shape)
+        yield proposal.tree
         output = self.forward(batch, proposal.tree.tokens.flatten(), proposal.tree)
-        return self.sample_and_commit(output, proposal, needs)
+        yield None
+        yield self.sample_and_commit(output, proposal, needs)
 
     def draft(self, batch: ForwardBatch, shape: StepShape) -> Proposal:
         proposer = self.proposer if shape.rows > 1 else NULL_PROPOSER
         return proposer.propose(batch, self.slot_table.anchors[batch.slots], shape)
 
-    def forward(self, batch: ForwardBatch, tokens: Tensor, tree: Tree | None = None) -> TargetOutput:
+    def forward(
+        self, batch: ForwardBatch, tokens: Tensor, tree: Tree | None = None, all_rows: bool = False
+    ) -> TargetOutput:
         """Runs the target. Its K/V land past the requests' lengths, so nothing is kept until the commit."""
         view = self.kv_cache.view(batch, tree.mask if tree else Mask())
         if self.recurrent:
             view = replace(view, recurrent=self.recurrent.view(view.rows))
         positions = tree.positions(view.positions) if tree else view.positions
-        wanted = None if batch.uniform else WantedRows(batch.starts[1:] - 1, view.of_last_rows(), view)
+        wanted = None if batch.uniform or all_rows else WantedRows(batch.starts[1:] - 1, view.of_last_rows(), view)
         hidden, features = self.target(tokens, positions, view, self.taps, wanted)
         return TargetOutput(batch, view, positions, hidden, features)
 
@@ -110,13 +121,21 @@ class ModelStep:
         logprobs = choices.logprobs and Logprobs(*(along(path, column) for column in choices.logprobs))
         return StepResult(accepted.counts, proposal.nonfinite, accepted.tokens[:, :depth], path, logprobs)
 
-    def prefill(self, batch: ForwardBatch, tokens: Tensor, known: Tensor, needs: SamplingNeeds) -> StepResult[Tensor]:
+    def prefill(
+        self, batch: ForwardBatch, tokens: Tensor, known: Tensor, needs: SamplingNeeds, scored: Tensor | None = None
+    ) -> StepResult[Tensor]:
         """Caches a chunk of each request's text, and gives the token after each chunk.
 
-        That token becomes the anchor, except where `known` is not -1: a resumed request keeps its own.
+        That token becomes the anchor, except where `known` is not -1: a resumed request keeps its own. `scored`
+        `[n, 2]` holds the rows that give prompt logprobs, each with the token after it.
         """
-        output = self.forward(batch, tokens)
+        output = self.forward(batch, tokens, all_rows=scored is not None)
         last, counts = batch.starts[1:] - 1, batch.starts.diff()
+        prompt_logprobs = None
+        if scored is not None:
+            own = logprobs_of(self.target, output.hidden[scored[:, 0]], scored[:, 1], batch.batch_invariant)
+            prompt_logprobs = Logprobs(*map(self.ranks.broadcast, own))
+            output = output._replace(hidden=output.hidden[last])
         choices = self.choose(batch, output.hidden, output.positions[last], needs)
         output.view.commit(None, counts)
         if self.history:
@@ -126,7 +145,7 @@ class ModelStep:
 
         zeros = torch.zeros_like(counts)
         logprobs = choices.logprobs and Logprobs(*(column[:, None] for column in choices.logprobs))
-        return StepResult(zeros + 1, zeros, choices.tokens[:, None], zeros[:, None], logprobs)
+        return StepResult(zeros + 1, zeros, choices.tokens[:, None], zeros[:, None], logprobs, prompt_logprobs)
 
     def choose(
         self, batch: ForwardBatch, hidden: Tensor, positions: Tensor, needs: SamplingNeeds, tree: Tree | None = None

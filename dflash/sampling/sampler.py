@@ -10,10 +10,13 @@ from torch import Tensor
 from dflash.ops.sample import Draw, sample
 from dflash.ops.topk import TopK, top_tokens
 from dflash.request import MAX_LOGPROBS, SamplingNeeds, SamplingParams
+from dflash.sampling.bias import LogitBias
+from dflash.sampling.masks import TokenMasks
 from dflash.sampling.penalties import Penalties
 from dflash.sampling.tree import Tree
 
 HEAD_ROWS = 512  # logits exist for this many rows at a time, which bounds their memory
+_SCORED_ROWS = 128  # the same for a prompt, whose pass may have had no memory reserved for so many
 
 Array = TypeVar("Array")
 
@@ -42,11 +45,14 @@ class Choices(NamedTuple):
 class Sampler:
     """Holds each slot's sampling settings."""
 
-    def __init__(self, slots: int, vocabulary: int, device: torch.device) -> None:
+    def __init__(self, slots: int, vocabulary: int, device: torch.device, max_rows: int = 0) -> None:
+        """A pass with grammars can have up to `max_rows` rows."""
         self.vocabulary = vocabulary
         self.seeds = torch.zeros(slots, dtype=torch.int64, device=device)
         self.knobs = torch.zeros(slots, 4, dtype=torch.float32, device=device)  # as in `Draw`
         self.penalties = Penalties(slots, vocabulary, device)
+        self.bias = LogitBias(slots, vocabulary, device)
+        self.masks = TokenMasks(slots, max_rows, vocabulary, device)
 
     def knobs_of(self, params: SamplingParams) -> list[float]:
         """Returns a row of `knobs`, with each value kept inside the range of float32."""
@@ -70,13 +76,18 @@ class Sampler:
         owners = slots[:, None].expand(-1, len(hidden) // len(slots)).flatten()
         draw = Draw(self.knobs[owners], self.seeds[owners], positions) if needs.sampled else None
         paths = tree.paths() if tree and needs.penalties else None
-        keeps_a_copy = needs.penalties and needs.logprobs
+        entries = self.masks.entries(slots, len(hidden) // len(slots)) if needs.constrained else None
+        keeps_a_copy = needs.logprobs and (needs.penalties or needs.biased or needs.constrained)
 
         def choose_in(part: slice) -> Choices:
             logits = head.logits(hidden[part], batch_invariant)
             scores = logits.clone() if keeps_a_copy else logits
+            if needs.biased:
+                self.bias.apply(scores, owners[part], positions[part])
             if needs.penalties:
                 self.penalties.apply(scores, owners[part], None if paths is None else paths[part])
+            if entries is not None:
+                self.masks.apply(scores, entries[part])
             tokens = sample(scores, draw and draw.rows(part))
             return Choices(tokens, _logprobs(logits, tokens) if needs.logprobs else None)
 
@@ -85,8 +96,17 @@ class Sampler:
         tokens = _joined([part.tokens for part in parts])
         if not needs.logprobs:
             return Choices(tokens)
-        columns = zip(*(part.logprobs for part in parts if part.logprobs), strict=True)
-        return Choices(tokens, Logprobs(*(_joined(list(column)) for column in columns)))
+        return Choices(tokens, _joined_logprobs([part.logprobs for part in parts if part.logprobs]))
+
+
+def logprobs_of(head: Head, hidden: Tensor, tokens: Tensor, batch_invariant: bool) -> Logprobs[Tensor]:
+    """Scores a given token after each row, as for a prompt."""
+    parts = zip(hidden.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True)
+    return _joined_logprobs([_logprobs(head.logits(rows, batch_invariant), own) for rows, own in parts])
+
+
+def _joined_logprobs(parts: list[Logprobs[Tensor]]) -> Logprobs[Tensor]:
+    return Logprobs(*(_joined(list(column)) for column in zip(*parts, strict=True)))
 
 
 def _logprobs(logits: Tensor, tokens: Tensor) -> Logprobs[Tensor]:

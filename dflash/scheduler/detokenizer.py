@@ -18,12 +18,16 @@ class TextState(NamedTuple):
     held: str = ""  # text that could be the start of a stop string
     is_first: bool = False  # no token of prompt or answer has had any text yet
     stopped: bool = False
+    unsearched: int = 0  # the tokens still to come before stop strings count
 
 
 class Detokenizer:
     """Turns one answer into the text that continues its prompt. Each token costs the same, whatever came before."""
 
-    def __init__(self, spelling: "TokenBytes", prompt: Sequence[int], stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self, spelling: "TokenBytes", prompt: Sequence[int], stops: Sequence[str] = (), min_tokens: int = 0
+    ) -> None:
+        """Stop strings are sought in the text after the first `min_tokens`."""
         self._spelling = spelling
         # A special token has no text. One that a stop string names gets a stand-in character while stops are sought.
         named = {token: None for stop in stops for token, text in spelling.special.items() if text in stop}
@@ -32,7 +36,8 @@ class Detokenizer:
         self._stops = {*stops, *map(self._with_stand_ins, stops)}
         self._longest = max(map(len, stops), default=0)
         ending = b"".join(map(spelling.in_text, prompt[-_LONGEST_CHARACTER:]))
-        self.start = TextState(_decode(ending, final=False)[1], is_first=not spelling.any_has_text(prompt))
+        is_first, unsearched = not spelling.any_has_text(prompt), min_tokens if stops else 0
+        self.start = TextState(_decode(ending, final=False)[1], is_first=is_first, unsearched=unsearched)
 
     def _with_stand_ins(self, stop: str) -> str:
         for token, stand_in in self._stand_ins.items():
@@ -46,6 +51,8 @@ class Detokenizer:
         if not self._stops and not state.is_first:
             whole, rest = _decode(state.undecoded + self._spelling.joined(tokens), final)
             return state if rest == state.undecoded else TextState(rest), whole
+        if state.unsearched:
+            return self._push_unsearched(state, tokens, final)
         text, undecoded, is_first = [state.held], [state.undecoded], state.is_first
         for token in tokens:
             if token in self._stand_ins:
@@ -61,6 +68,17 @@ class Detokenizer:
         end = min(hits) if hits else len(new) if final else self._first_possible_stop(new)
         certain = new[:end].translate(self._without_stand_ins) if self._stand_ins else new[:end]
         return TextState(rest, new[end:], is_first, bool(hits)), certain
+
+    def _push_unsearched(self, state: TextState, tokens: Sequence[int], final: bool) -> tuple[TextState, str]:
+        early, late = tokens[: state.unsearched], tokens[state.unsearched :]
+        spelled, is_first = [state.undecoded], state.is_first
+        for token in early:
+            spelled.append(self._spelling.in_text(token, is_first))
+            is_first = is_first and not self._spelling.in_text(token)
+        whole, rest = _decode(b"".join(spelled), final and not late)
+        state = TextState(rest, is_first=is_first, unsearched=state.unsearched - len(early))
+        state, searched = self.push(state, late, final) if late else (state, "")
+        return state, whole + searched
 
     def _first_possible_stop(self, text: str) -> int:
         starts = range(max(0, len(text) - self._longest + 1), len(text))

@@ -36,4 +36,4 @@ def next_turn(waiting: Iterable[Request], running: Sequence[Request], plan: Cach
 
 def _is_filling_shared_pages(request: Request, plan: CachePlan) -> bool:
     """Once it has published them, its prompt's other choices find them, and any snapshot, in the prefix cache."""
-    return plan.prefix_caching and request.published_pages < (len(request.prompt) - 1) // plan.page_size
+    return not request.scores_its_prompt and request.published_pages < (len(request.prompt) - 1) // plan.page_size

@@ -53,6 +53,7 @@ class KVCacheManager:
         if self.snapshots and not self.snapshots.free:
             return None
         keys = self._keys(request, (request.length - 1) // self.plan.page_size)  # one token is always left to prefill
+        keys = [] if request.scores_its_prompt else keys
         held = [HeldPages(g, self.allocators[g.name], self._first_page(g, request.length)) for g in self._groups]
         cached = [own.cached_until(keys) for own in held]
         hit = self.snapshots.longest(keys[: min(cached)]) if self.snapshots else min(cached)
@@ -157,11 +158,12 @@ class KVCacheManager:
 
     def _keys(self, request: Request, pages: int) -> list[bytes]:
         """Returns the keys of the request's first pages, or none if it does not use the prefix cache."""
-        if not (self.plan.prefix_caching and request.uses_prefix_cache):
+        if not request.shares_pages(self.plan.prefix_caching):
             return []
         keys, size = request.page_keys, self.plan.page_size
         tokens = array("q", request.span(len(keys) * size, pages * size))
-        data, page_bytes, key = tokens.tobytes(), size * tokens.itemsize, keys[-1] if keys else b""
+        root = b"" if self.plan.prefix_caching else str(request.origin).encode()  # which only its prompt's choices have
+        data, page_bytes, key = tokens.tobytes(), size * tokens.itemsize, keys[-1] if keys else root
         for start in range(0, len(data), page_bytes):
             key = blake2b(key + data[start : start + page_bytes], digest_size=16).digest()
             keys.append(key)

@@ -42,6 +42,12 @@ class Chunk(NamedTuple):
     slot: int
     tokens: list[int]
     gives_token: bool  # it ends a new request's prompt; a resumed request has its next token already
+    start: int = 0  # the position of its first token
+
+    @property
+    def scored_tokens(self) -> list[int]:
+        """The prompt's token after each of its rows, as far as there is one."""
+        return self.request.prompt[self.start + 1 : self.start + 1 + len(self.tokens)]
 
 
 @dataclass

@@ -2,22 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from dflash.chat.reply import ReplyFormat
 from dflash.request import FinishReason, SamplingNeeds, SamplingParams, TokenLogprobs
 from dflash.scheduler.detokenizer import Detokenizer, TextState
 
+if TYPE_CHECKING:
+    from dflash.grammar.matcher import RequestGrammar
+
 
 class Failure(NamedTuple):
     """Why a request ended with "error"."""
 
-    kind: Literal["not_finite", "out_of_memory", "internal"]
+    kind: Literal["not_finite", "grammar", "out_of_memory", "internal"]
     message: str
     exception: Exception | None = None  # an internal one, which the request's caller gets raised
 
 
 NOT_FINITE = Failure("not_finite", "the target's logits were not finite")
+DEAD_END = Failure("grammar", "the grammar allows no token of the target after this text")
 
 
 class Origin(NamedTuple):
@@ -59,6 +63,7 @@ class Request:
     detokenizer: Detokenizer
     reply: ReplyFormat | None = None  # how a chat's answer is parsed
     shown: frozenset[int] = frozenset()  # the special tokens that its text keeps
+    grammar: "RequestGrammar | None" = None
     origin: Origin | None = None
     uses_prefix_cache: bool = True
     step_allowance: int | None = None  # a stream pauses after this many steps, until its reader allows more
@@ -69,6 +74,7 @@ class Request:
     emitted: list[int] = field(default_factory=list)
     drafted: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from its second token; whole with `tokens`
 
     # Its place in the batch and the caches.
     slot: int | None = None
@@ -81,6 +87,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.needs = SamplingNeeds.of(self.params)
+        if self.grammar:  # a chat's tools can bring one too
+            self.needs = self.needs._replace(constrained=True)
         self.progress = Progress(self.detokenizer.start)
         self.max_length = len(self.prompt) + self.max_tokens - 1  # at which the request has all its tokens
         # The tokens that the caches hold after prefill, as far as the host knows: all but the anchor.
@@ -94,6 +102,15 @@ class Request:
     def is_paused(self) -> bool:
         return self.step_allowance is not None and len(self.emitted) + self.in_flight >= self.step_allowance
 
+    @property
+    def scores_its_prompt(self) -> bool:
+        """Whether prefill has yet to give its prompt logprobs, and so must run every row of the prompt."""
+        return self.params.prompt_logprobs is not None and not self.tokens
+
+    def shares_pages(self, prefix_caching: bool) -> bool:
+        """Without prefix caching, the choices of one prompt still share its pages with each other."""
+        return self.uses_prefix_cache and (prefix_caching or self.origin is not None)
+
     def span(self, start: int, end: int) -> list[int]:
         """Returns the tokens at these positions of prompt and answer."""
         prompt = len(self.prompt)
@@ -106,7 +123,7 @@ class Request:
         may_end = self.params.stop or count + len(tokens) >= self.max_tokens or not self.stop_ids.isdisjoint(tokens)
         if may_end or not tokens or min(tokens) < 0:
             tokens, text, reason = self._until_the_end(tokens)
-            failure = NOT_FINITE if reason == "error" else None
+            failure = self._failure_after(tokens) if reason == "error" else None
         if gained := len(tokens):
             self.tokens += tokens
             if logprobs:
@@ -133,6 +150,9 @@ class Request:
             if kept == room:
                 return tokens[:kept], text, "length"
         return tokens, text, None
+
+    def _failure_after(self, tokens: list[int]) -> Failure:
+        return DEAD_END if self.grammar and self.grammar.has_dead_end_after(self.tokens + tokens) else NOT_FINITE
 
     def roll_back(self) -> None:
         """Drops what an interrupted `extend` left in the lists, and forgets the request's place on the device."""

@@ -9,7 +9,7 @@ import math
 from collections import OrderedDict
 
 from dflash.cache.plan import CachePlan
-from dflash.request import FinishReason
+from dflash.request import FinishReason, TokenLogprobs
 from dflash.scheduler.fair_share import next_turn
 from dflash.scheduler.kv_cache_manager import KVCacheManager
 from dflash.scheduler.output import Chunk, SchedulerOutput
@@ -78,6 +78,10 @@ class Scheduler:
             request.extend(new)
             if request.progress.finish_reason is not None:
                 self._remove(request)
+
+    def score_prompt(self, chunk: Chunk, logprobs: list[TokenLogprobs]) -> None:
+        """Takes in a chunk's prompt logprobs. A prefill that was preempted begins again, and so do they."""
+        chunk.request.prompt_logprobs[chunk.start :] = logprobs
 
     def preempt(self) -> None:
         """Sends the youngest running request back to the head of the queue. It resumes by prefilling its text."""
@@ -182,7 +186,7 @@ class Scheduler:
         size = budget.take(start, request.unfilled)
         request.unfilled -= size
         gives_token = not request.unfilled and not request.tokens
-        output.chunks.append(Chunk(request, request.slot, request.span(start, start + size), gives_token))
+        output.chunks.append(Chunk(request, request.slot, request.span(start, start + size), gives_token, start))
 
     def _park_paused(self) -> bool:
         """Takes the slots and pages of the streams that nobody reads. Returns whether there were any."""

@@ -60,7 +60,7 @@ class Snapshots:
             output.marks[held.slot, entry] = Mark(0, SCRATCH_PAGE)
             self._pool.give_back([mark.state])
         held = self._held[request] = _HeldStates(request.slot, self._pool.take(1)[0])
-        if self._takes_snapshots(request):
+        if request.shares_pages(self._plan.prefix_caching):
             size, length = self._plan.page_size, request.length
             for pages in dict.fromkeys(((length - 1) // size, (length - _TEMPLATE_TAIL) // size, branch)):
                 if pages > hit and self._pool.free:
@@ -74,13 +74,13 @@ class Snapshots:
         first = (max(after, held.marked) // self._stride + 1) * self._stride
         for position in range(first, min(until, request.max_length) + 1, self._stride):
             # Unlike a prompt's, most of these are soon replaced: they do not evict the newest snapshots.
-            if self._takes_snapshots(request) and self._pool.free > min(self._pool.evictable, 2 * len(self._held)):
+            if self._snapshots_answer(request) and self._pool.free > min(self._pool.evictable, 2 * len(self._held)):
                 self._mark(held, position, output)
 
     def held_states(self) -> list[int]:
         return [state for held in self._held.values() for state in held.states]
 
-    def _takes_snapshots(self, request: Request) -> bool:
+    def _snapshots_answer(self, request: Request) -> bool:
         return self._plan.prefix_caching and request.uses_prefix_cache
 
     def _mark(self, held: _HeldStates, position: int, output: SchedulerOutput) -> None:

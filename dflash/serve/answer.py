@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from dflash.models.tokenizer import Tokenizer
+from dflash.engine.inputs import InputProcessor
+from dflash.engine.parts import parts_of_steps
 from dflash.request import Completion, Piece, ToolCallDelta
 from dflash.scheduler.request import Request
 from dflash.serve.bodies import ChatBody, TextBody
-from dflash.serve.logprobs import ChatLogprobs, TextLogprobs
+from dflash.serve.logprobs import ChatLogprobs, TextLogprobs, by_token_id
 from dflash.serve.metrics import accepted_drafts
+from dflash.serve.protocol import prompts_of
 
 # ASCII, since a client's text can hold half a surrogate pair, and some clients split lines at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":")).encode
@@ -24,7 +26,7 @@ def event(content: dict[str, Any]) -> str:
 
 class Answer:
     def __init__(
-        self, body: ChatBody | TextBody, requests: Sequence[Request], model: str, tokenizer: Tokenizer
+        self, body: ChatBody | TextBody, requests: Sequence[Request], model: str, inputs: InputProcessor
     ) -> None:
         """`requests` has one for each choice."""
         self._body, self._requests, self._chat = body, requests, isinstance(body, ChatBody)
@@ -38,8 +40,11 @@ class Answer:
             "model": model,
         }
         shape = ChatLogprobs if self._chat else TextLogprobs
-        self._logprobs = [shape(tokenizer.spelling(request.shown)) for request in requests]
+        self._logprobs = [shape(inputs.tokenizer.spelling(request.shown)) for request in requests]
         self._prompt_tokens = sum(len(request.prompt) for request in requests[:: body.n])
+        self._inputs, self._tokenizer = inputs, inputs.tokenizer
+        self._only_echoes = isinstance(body, TextBody) and body.only_echoes
+        self._begun: set[int] = set()  # the choices whose first piece has been sent
         self._generated = 0
         self._done: list[Completion] = []
 
@@ -49,9 +54,12 @@ class Answer:
 
     def whole(self, news: Mapping[int, Sequence[Piece]]) -> str:
         """Returns the body of a response that does not stream. `news` holds all pieces of all choices."""
+        choices = [self._choice(index, news[index]) for index in range(len(self._requests))]
+        head = self._head | {"usage": self._usage()} | self._meta_info()
+        if self._chat and "prompt_logprobs" in choices[0]:  # vLLM has a chat's here
+            head["prompt_logprobs"] = choices[0]["prompt_logprobs"]
         # Encoding holds the GIL, so the engine gets a turn between choices.
-        choices = ",".join(to_json(self._choice(index, news[index])) for index in range(len(self._requests)))
-        return f'{to_json(self._head | {"usage": self._usage()} | self._meta_info())[:-1]},"choices":[{choices}]}}'
+        return f'{to_json(head)[:-1]},"choices":[{",".join(map(to_json, choices))}]}}'
 
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
@@ -74,6 +82,7 @@ class Answer:
 
     def _choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
         body, completion = self._body, pieces[-1].completion
+        pieces = [] if self._only_echoes else pieces
         tokens = [token for piece in pieces for token in piece.token_ids]
         self._generated += len(tokens)
         choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": None}
@@ -83,16 +92,36 @@ class Answer:
             choice["message"] = _message(completion)
         else:
             choice["delta"] = _delta(pieces)
+        if index not in self._begun:
+            self._begun.add(index)
+            self._add_prompt(index, choice)
         if self._requests[index].params.logprobs is not None:
-            choice["logprobs"] = self._logprobs[index](tokens, [one for p in pieces for one in p.logprobs or ()])
+            own = self._logprobs[index](tokens, [one for piece in pieces for one in piece.logprobs or ()])
+            echoed = choice["logprobs"]
+            choice["logprobs"] = {name: echoed[name] + column for name, column in own.items()} if echoed else own
         if body.return_token_ids:
             choice["token_ids"] = tokens
         if completion:
             self._done.append(completion)
-            choice["finish_reason"] = _finish_reason(completion)
+            choice["finish_reason"] = "length" if self._only_echoes else _finish_reason(completion)
             if body.return_emitted:
                 choice |= {name: getattr(completion, name) for name in ("emitted", "drafted", "nonfinite_drafts")}
+                if self._chat and (parts := parts_of_steps(self._inputs, self._requests[index].reply, completion)):
+                    choice["parts"] = parts
         return choice
+
+    def _add_prompt(self, index: int, choice: dict[str, Any]) -> None:
+        """Adds what `echo` and `prompt_logprobs` ask for."""
+        body, request, logprobs = self._body, self._requests[index], self._logprobs[index]
+        if (top := (body.model_extra or {}).get("prompt_logprobs")) is not None:
+            spelling = self._tokenizer.spelling(request.shown)
+            choice["prompt_logprobs"] = by_token_id(spelling, request.prompt, request.prompt_logprobs, top)
+        if isinstance(body, TextBody) and body.echo:
+            given = prompts_of(body)[index // body.n]
+            text = given if isinstance(given, str) else self._tokenizer.decode(given, shown=request.shown)
+            choice["text"] = text + choice["text"]
+            if body.logprobs is not None and isinstance(logprobs, TextLogprobs):
+                choice["logprobs"] = logprobs.of_prompt(request.prompt, request.prompt_logprobs, len(text))
 
     def _counts(self) -> dict[str, Any]:
         prompt, generated = self._prompt_tokens, self._generated

@@ -144,8 +144,10 @@ class _Completions:
         content = await _body(Request(scope, receive), service.options.max_body_bytes)
         with service.jobs.job() as job:
             asked, requests = await service.engine.off_loop(service.reader.generation, content, self.chat)
+            if callable(requests):
+                requests = await service.engine.off_loop(requests, compiles=True)
             service.jobs.start(job, requests, asked.stream)
-            answer = Answer(asked, requests, service.options.served_model_name, service.engine.inputs.tokenizer)
+            answer = Answer(asked, requests, service.options.served_model_name, service.engine.inputs)
             watcher = asyncio.create_task(self._watch(job, receive))
             try:
                 if service.traffic:

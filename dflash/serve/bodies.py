@@ -11,23 +11,29 @@ from dflash.serve.fields import Body, invalid, unsupported
 SAMPLING = tuple(option.name for option in fields(SamplingParams) if option.name != "logprobs")
 """These keep their names in a request, and `SamplingParams` checks them."""
 
+GRAMMAR_ALIASES = {
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "ebnf": "grammar",
+}
+"""The names that vLLM and SGLang have for some of those."""
+
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 # These would change the result, in OpenAI's API or on other servers. Each has the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("json_schema", "regex", "choice", "grammar", "ebnf", "structural_tag"), ()),
+    **dict.fromkeys(("structural_tag", "guided_whitespace_pattern"), ()),
     **dict.fromkeys(("audio", "prediction", "verbosity", "web_search_options", "reasoning", "thinking"), ()),
-    **dict.fromkeys(("prompt_logprobs", "prompt_embeds", "truncate_prompt_tokens", "thinking_token_budget"), ()),
+    **dict.fromkeys(("prompt_embeds", "truncate_prompt_tokens", "thinking_token_budget"), ()),
     **dict.fromkeys(("chat_template", "lora_path", "max_new_tokens", "n_predict", "stop_regex"), ()),
     **dict.fromkeys(("functions", "documents", "bad_words", "allowed_token_ids", "logits_processors"), ([],)),
-    **dict.fromkeys(("echo", "store", "use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
-    **dict.fromkeys(("min_tokens", "min_new_tokens", "top_a", "mirostat", "no_repeat_ngram_size"), (0,)),
+    **dict.fromkeys(("store", "use_beam_search", "include_stop_str_in_output", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("min_new_tokens", "top_a", "mirostat", "no_repeat_ngram_size"), (0,)),
     **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "service_tier": ("auto", "default"),
-    "logit_bias": ({},),
     "suffix": ("",),
 }
 _ONLY_FOR_CHATS: dict[str, tuple[Any, ...]] = {
@@ -134,6 +140,20 @@ class StreamOptions(Body):
     continuous_usage_stats: bool = False
 
 
+class StructuredOutputs(Body):
+    """vLLM's way to give a grammar."""
+
+    what = "structured_outputs"
+    kept = ("json", "regex", "choice", "grammar")
+    refused: ClassVar = {"structural_tag": (), "whitespace_pattern": (), "disable_any_whitespace": (False,)}
+
+    json_object: bool = False
+
+    def as_options(self) -> list[tuple[str, Any]]:
+        given = [("json_schema" if key == "json" else key, value) for key, value in (self.model_extra or {}).items()]
+        return [*given, ("json_schema", {"type": "object"})] if self.json_object else given
+
+
 class ChatPrompt(Body):
     """The fields that make a chat's prompt."""
 
@@ -160,13 +180,15 @@ class ChatPrompt(Body):
 class Generation(Body):
     """The fields that both routes have."""
 
-    kept = (*SAMPLING, *_LABELS)
+    kept = (*SAMPLING, *GRAMMAR_ALIASES, *_LABELS)
 
     model: str | None = None
     n: int = 1
     max_completion_tokens: int | None = None
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions.model_construct)
+    response_format: dict[str, Any] | None = None
+    structured_outputs: StructuredOutputs | None = None
     skip_special_tokens: bool = True
     return_token_ids: bool = False
     return_emitted: bool = False
@@ -174,7 +196,7 @@ class Generation(Body):
 
 
 class ChatBody(ChatPrompt, Generation):
-    refused: ClassVar = _NOT_BUILT | {"prompt": ()}
+    refused: ClassVar = _NOT_BUILT | {"prompt": (), "echo": (False,)}
 
     logprobs: bool = False
     top_logprobs: int = 0
@@ -185,7 +207,14 @@ class TextBody(Generation):
 
     prompt: Any = None  # the engine checks each token id
     logprobs: int | None = None
+    echo: bool = False
     add_special_tokens: bool = True
+
+    @property
+    def only_echoes(self) -> bool:
+        """Whether no answer is wanted, as when a client scores a text."""
+        limit = (self.model_extra or {}).get("max_tokens")
+        return self.echo and type(limit) is int and limit == 0
 
 
 class TokenizeChatBody(ChatPrompt):

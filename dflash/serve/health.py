@@ -18,7 +18,8 @@ class Health:
 
     def __init__(self, engine: AsyncEngine, defaults: SamplingParams) -> None:
         self._engine = engine
-        self._params = replace(defaults, max_tokens=2, seed=0, stop=(), ignore_eos=True)  # a prefill and one step
+        # It takes a prefill and one step.
+        self._params = replace(defaults, max_tokens=2, min_tokens=0, seed=0, stop=(), ignore_eos=True)
         self._in_doubt = False
         self._fault: str | None = None
         self._probe: asyncio.Task[None] | None = None

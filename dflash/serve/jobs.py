@@ -98,7 +98,8 @@ class JobQueue:
             self._metrics.count(piece.completion)
             if failure := job.requests[index].progress.failure:
                 self._health.doubt()
-                self._fail(job, ApiError(failure.message, status=500, code=failure.kind))
+                status = 400 if failure.kind == "grammar" else 500  # a client would try a 500 again, in vain
+                self._fail(job, ApiError(failure.message, status=status, code=failure.kind))
         if job.error:
             return
         job.pieces.setdefault(index, []).append(piece)

@@ -3,6 +3,7 @@
 import codecs
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from dflash.models.token_bytes import TokenBytes
@@ -13,6 +14,27 @@ _LOWEST = -9999.0  # JSON has no infinity
 
 def _text(spelling: TokenBytes, token: int) -> str:
     return spelling.shown(token).decode(errors="backslashreplace")
+
+
+def by_token_id(
+    spelling: TokenBytes, tokens: Sequence[int], reports: Sequence[TokenLogprobs], top: int
+) -> list[dict[str, Any] | None]:
+    """Formats `prompt_logprobs` as vLLM does. A prompt's own token has no rank where it is not among the likeliest."""
+    entries: list[dict[str, Any] | None] = [None]
+    for token, report in zip(tokens[1:], reports, strict=True):
+        ranks = {other: rank for rank, other in enumerate(report.top, 1)}
+        logprobs = {token: report.logprob} | dict(islice(report.top.items(), top))
+        entries.append(
+            {
+                str(one): {
+                    "logprob": max(_LOWEST, value),
+                    "rank": ranks.get(one),
+                    "decoded_token": _text(spelling, one),
+                }
+                for one, value in logprobs.items()
+            }
+        )
+    return entries
 
 
 class ChatLogprobs:
@@ -47,6 +69,13 @@ class TextLogprobs:
             "top_logprobs": [{text(token): max(_LOWEST, logprob) for token, logprob in top.items()} for top in tops],
             "text_offset": [self._pass(token) for token in tokens],
         }
+
+    def of_prompt(self, tokens: Sequence[int], reports: Sequence[TokenLogprobs], characters: int) -> dict[str, Any]:
+        """Formats an echoed prompt of so many `characters`. Its first token has no report."""
+        first = {"tokens": _text(self._spelling, tokens[0]), "text_offset": self._pass(tokens[0])}
+        columns = {name: [first.get(name), *column] for name, column in self(tokens[1:], reports).items()}
+        self._offset = characters
+        return columns
 
     def _pass(self, token: int) -> int:
         """Returns the index of the character that holds the token's first byte."""

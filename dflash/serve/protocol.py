@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from dflash import checks
-from dflash.chat.options import ChatOptionError
+from dflash.chat.options import ChatOptionError, response_schema
 from dflash.errors import DFlashError, OptionError
-from dflash.request import MAX_LOGPROBS, SamplingParams
-from dflash.serve.bodies import SAMPLING, ChatBody, TextBody
+from dflash.request import GRAMMAR_OPTIONS, MAX_LOGPROBS, SamplingParams
+from dflash.serve.bodies import GRAMMAR_ALIASES, SAMPLING, ChatBody, TextBody
 from dflash.serve.errors import ApiError
 
 MAX_DEPTH = 32
@@ -76,7 +76,10 @@ def prompts_of(body: TextBody) -> list[Any]:
 def params_of(body: ChatBody | TextBody, defaults: Mapping[str, Any]) -> SamplingParams:
     with about("n"):
         checks.integer("n", body.n, 1, MAX_CHOICES)
-    given = {name: value for name, value in (body.model_extra or {}).items() if name in SAMPLING}
+    extra = body.model_extra or {}
+    given = {name: value for name, value in extra.items() if name in SAMPLING and name not in GRAMMAR_OPTIONS}
+    if isinstance(body, TextBody) and body.only_echoes:
+        given["max_tokens"] = 1  # prefill gives a token in any case, and the reply leaves it out
     if given.get("top_k") == -1:  # other servers' way to switch it off
         given["top_k"] = 0
     if body.max_completion_tokens is not None:
@@ -91,7 +94,29 @@ def params_of(body: ChatBody | TextBody, defaults: Mapping[str, Any]) -> Samplin
         with about(name):
             _check_stops(name, value)
             params = replace(params, **{name: value})
-    return params
+    if isinstance(body, TextBody) and body.echo and body.logprobs is not None:
+        params = replace(params, prompt_logprobs=max(body.logprobs, params.prompt_logprobs or 0))
+    return _with_grammar(params, body)
+
+
+def _with_grammar(params: SamplingParams, body: ChatBody | TextBody) -> SamplingParams:
+    """A request's own grammar takes the place of the server's default. A chat reads its `response_format` itself."""
+    named = ((field, GRAMMAR_ALIASES.get(field, field), value) for field, value in (body.model_extra or {}).items())
+    given = [(field, option, value) for field, option, value in named if option in GRAMMAR_OPTIONS]
+    if body.structured_outputs:
+        given += [("structured_outputs", *option) for option in body.structured_outputs.as_options()]
+    with about("response_format"):
+        if schema := response_schema(body.response_format):
+            given.append(("response_format", "json_schema", schema))
+    if not given:
+        return params
+    (field, option, value), *others = given
+    if others:
+        raise ApiError(f"a request can have one grammar, and this has {field} and {others[0][0]}", others[0][0])
+    if field == "response_format" and isinstance(body, ChatBody):
+        return params.without_grammar()
+    with about(field):
+        return replace(params.without_grammar(), **{option: value})
 
 
 def _chat_logprobs(body: ChatBody) -> int | None:

@@ -1,16 +1,17 @@
-"""Turns an HTTP body into the engine's requests, or into tokens. All of it runs on the threads that tokenise."""
+"""Turns an HTTP body into the engine's requests, or into tokens. None of it runs on the event loop."""
 
 import hashlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from jinja2.defaults import DEFAULT_NAMESPACE
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from dflash.engine.inputs import Encoded, InputProcessor, PromptTooLongError
+from dflash.engine.inputs import Encoded, InputProcessor, PromptTooLongError, needs_grammar
 from dflash.request import SamplingParams
 from dflash.scheduler.request import Request
 from dflash.serve.bodies import ChatBody, ChatPrompt, DetokenizeBody, TextBody, TokenizeChatBody, TokenizeTextBody
@@ -21,6 +22,8 @@ from dflash.serve.protocol import about, params_of, parse_json, prompts_of
 
 _TOKENIZE_CONTEXTS = 2  # clients use `/tokenize` to learn by how much a prompt is too long
 
+MakeRequests = Callable[[], list[Request]]
+
 
 class RequestReader:
     def __init__(self, inputs: InputProcessor, options: ServeOptions, defaults: Mapping[str, Any]) -> None:
@@ -30,21 +33,25 @@ class RequestReader:
         self._special = frozenset(self._tokenizer.token_bytes.special)
         self._unknown = UnknownFields()
 
-    def generation(self, content: bytes, chat: bool) -> tuple[ChatBody | TextBody, list[Request]]:
-        """Returns what was asked, and a request for each choice."""
+    def generation(self, content: bytes, chat: bool) -> tuple[ChatBody | TextBody, list[Request] | MakeRequests]:
+        """Returns what was asked, and a request for each choice. With a grammar, it leaves making them for later."""
         limit = self._inputs.max_seq_len
         value = self._parse(content, limit)
         body = ChatBody.read(value, self._unknown) if chat else TextBody.read(value, self._unknown)
         params = params_of(body, self._defaults)
         choices = [_for_choice(params, index) for index in range(body.n)]
         if isinstance(body, ChatBody):
-            prompts = [self._fitting(self._chat(body, limit), "messages")]
+            prompts = [self._fitting(self._chat(body, limit, params), "messages")]
         else:
             prompts = [self._fitting(self._text(one, body.add_special_tokens, limit)) for one in prompts_of(body)]
         if not body.skip_special_tokens:
             prompts = [prompt._replace(shown=self._special) for prompt in prompts]
+        make = partial(self._requests, prompts, choices)
+        return body, make if needs_grammar(params, prompts[0]) else make()
+
+    def _requests(self, prompts: list[Encoded], choices: list[SamplingParams]) -> list[Request]:
         with about(None):
-            return body, self._inputs.choices(prompts, choices)
+            return self._inputs.choices(prompts, choices)
 
     def tokenize(self, content: bytes) -> dict[str, Any]:
         limit = _TOKENIZE_CONTEXTS * self._inputs.max_seq_len
@@ -85,7 +92,7 @@ class RequestReader:
         with self._encoding("prompt", limit):
             return self._inputs.encode_text(prompt, add_special_tokens, limit)
 
-    def _chat(self, body: ChatPrompt, limit: int) -> Encoded:
+    def _chat(self, body: ChatPrompt, limit: int, params: SamplingParams | None = None) -> Encoded:
         with about("chat_template_kwargs"):
             options = self._inputs.chat_options(self._keywords(body))
         for option, reason in options.unheeded.items():
@@ -100,7 +107,7 @@ class RequestReader:
             prompt = self._inputs.encode_chat([message.for_template() for message in body.messages], options, limit)
         ids = self._tokenizer.with_bos(prompt.ids) if body.add_special_tokens else prompt.ids
         is_parsed = body.tools or body.reasoning_effort or self._options.parse_reasoning
-        return prompt._replace(ids=ids) if is_parsed else Encoded(ids)
+        return prompt._replace(ids=ids) if is_parsed or (params and needs_grammar(params, prompt)) else Encoded(ids)
 
     def _keywords(self, body: ChatPrompt) -> dict[str, Any]:
         for key in body.chat_template_kwargs:
@@ -110,6 +117,7 @@ class RequestReader:
             "tools": [{"type": tool.type, "function": tool.function} for tool in body.tools],
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
+            "response_format": body.response_format if isinstance(body, ChatBody) else None,
             "reasoning_effort": body.reasoning_effort,
             "enable_thinking": body.enable_thinking,
             "add_generation_prompt": body.add_generation_prompt,
@@ -144,7 +152,7 @@ def _for_choice(params: SamplingParams, index: int) -> SamplingParams:
 
 def _reserved_names(backend: Any) -> set[str]:
     """Lists the names that would be more than a variable of the template. They vary with `transformers`."""
-    names = {"self", "messages", "raise_exception", "strftime_now", *DEFAULT_NAMESPACE}
+    names = {"self", "messages", "raise_exception", "strftime_now", "response_format", *DEFAULT_NAMESPACE}
     if backend is not None:
         names |= set(backend.SPECIAL_TOKENS_ATTRIBUTES) | set(backend.special_tokens_map)
         for function in (backend.apply_chat_template, render_jinja_template):

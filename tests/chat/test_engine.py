@@ -197,9 +197,9 @@ def test_a_template_that_cannot_honour_tools_is_named_once(engines, script, capl
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [
-        ({"tools": TOOLS, "tool_choice": "required"}, "constrained decoding"),
+        ({"tools": TOOLS, "tool_choice": {"function": {"name": "f"}}}, "none of the tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
-        ({"tools": [{"name": "f", "strict": True}]}, "strict"),
+        ({"tools": [{"function": {"name": "f", "strict": True, "parameters": 1}}]}, "must be a schema"),
         ({"tools": TOOLS[0]}, "tools must be a list"),
         ({"tools": ["read"]}, "names a function"),
         ({"tools": [lambda: None]}, "cannot be a tool"),

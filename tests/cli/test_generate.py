@@ -50,6 +50,13 @@ def test_without_a_drafter_and_without_a_step(cli, pair):
     assert cli(*flags, 1) == (0, f"{text[0]}\n\n1 token (length)\n", "")
 
 
+def test_a_grammar_a_bias_and_prompt_logprobs_are_flags(cli, pair):
+    flags = "--regex", "[ab]{3}", "--stop-token-ids", 5, "--logit-bias", '{"1": 100}', "--prompt-logprobs", 0
+    code, out, _ = cli("generate", "dec", "--raw", *pair.flags, *flags)
+    text, *_, second, third = out.splitlines()
+    assert (code, text, second[:5], third[:5]) == (0, "bbb", "'e' -", "'c' -")
+
+
 def test_every_option_has_a_flag():
     names = {option.name for kind in (EngineOptions, KvCacheConfig, SamplingParams) for option in fields(kind)}
     assert {flag.key for flag in COMMAND.flags} >= names - {"kv_cache"} | {"kv_cache_dtype"}

@@ -37,13 +37,19 @@ def assert_as_alone(pair, requests):
     assert [(one.tokens, one.emitted) for one in requests] == traces(expected)
 
 
-@pytest.mark.parametrize("chunk", [20, 2048])
-def test_a_prompts_choices_share_one_prefill(any_pair, monkeypatch, chunk):
-    engine, rows, prefill = any_pair.engine(max_batch=3, max_prefill_tokens=chunk), [], ModelStep.prefill
+@pytest.mark.parametrize(("chunk", "caching"), [(20, True), (2048, True), (20, False)])
+def test_a_prompts_choices_share_one_prefill(any_pair, monkeypatch, chunk, caching):
+    max_batch = 3 if caching else 7  # without the prefix cache, a hybrid's snapshot needs the state of a free slot
+    cache = KvCacheConfig(prefix_caching=caching)
+    engine = any_pair.engine(max_batch=max_batch, max_prefill_tokens=chunk, kv_cache=cache)
+    rows, prefill = [], ModelStep.prefill
     monkeypatch.setattr(ModelStep, "prefill", lambda s, b, *rest: rows.append(b.total_rows) or prefill(s, b, *rest))
     requests = start(engine, tiny.random_prompts([50]), 7)
     steps_until(engine, lambda: all(one.is_finished for one in requests))
     assert sum(rows) == 50 + 6 * 2
+    later = start(engine, [requests[0].prompt], 2, replace(SAMPLED, max_tokens=1))
+    steps_until(engine, lambda: all(one.is_finished for one in later))
+    assert sum(rows) == 62 + (2 if caching else 50) + 2
     assert_as_alone(any_pair, requests)
 
 

@@ -187,19 +187,19 @@ REFUSED = [
     (CHAT, {"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools[0].function.parameters must be"),
     (CHAT, {"tools": [{"function": {}}]}, "names a function"),
     (CHAT, {"tools": [{"function": {"name": "f"}}] * 2}, "two tools"),
-    (CHAT, {"tools": [{"function": {"name": "f", "strict": True}}]}, "strict (of the tool 'f') is not supported"),
+    (CHAT, {"tools": [{"function": {"name": "f", "strict": True}}]}, "template ignores tools"),
     (CHAT, {"tools": [{"function": {"name": "f"}}]}, "template ignores tools"),
-    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "constrained decoding"),
+    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "none of the tools"),
     (CHAT, {"reasoning_effort": "much"}, "reasoning_effort must be 'none', 'minimal'"),
     (CHAT, {"chat_template_kwargs": {"enable_thinking": "nope"}}, "enable_thinking must be true or false"),
     (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
-    (CHAT, {"guided_json": {}}, "guided_json is not supported"),
+    (CHAT, {"structural_tag": {}}, "structural_tag is not supported"),
     (CHAT, {"tool_choice": "required"}, "tool_choice"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-    (CHAT, {"logit_bias": {"1": 2}}, "logit_bias"),
-    (CHAT, {"min_tokens": 2}, "min_tokens is not supported"),
+    (CHAT, {"response_format": {"type": "structural_tag"}}, "response_format"),
+    (CHAT, {"logit_bias": {"1": 200}}, "logit_bias"),
+    (CHAT, {"min_new_tokens": 2}, "min_new_tokens is not supported"),
     (CHAT, {"top_a": 0.1}, "top_a is not supported"),
-    (TEXT, {"prompt_logprobs": 1}, "prompt_logprobs is not supported"),
+    (TEXT, {"prompt_logprobs": 21}, "prompt_logprobs must be"),
     (CHAT, {"messages": user([{"type": "image_url", "image_url": {"url": "data:,"}}])}, "image_url"),
     (CHAT, {"messages": [{"role": "function", "content": "a"}]}, "not 'function'"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
@@ -223,7 +223,7 @@ REFUSED = [
             *("continue_final_message", "conversations", "messages", "self", "eos_token", "range", "max_tokens"),
         )
     ),
-    (TEXT, {"echo": True}, "echo"),
+    (TEXT, {"echo": 1}, "echo"),
     (TEXT, {"best_of": 2}, "best_of"),
     (TEXT, {"prompt": ""}, "empty"),
     (TEXT, {"prompt": [1, "a"]}, "no token id"),
@@ -251,12 +251,12 @@ def test_an_error_names_its_field(server):
         "stream": {"stream": "true"},
         "temperature": {"temperature": -1},
         "tool_choice": {"tool_choice": "required"},
-        "logit_bias": {"logit_bias": {"1": 1}},
+        "best_of": {"best_of": 2},
     }
     errors = [server.ask(CHAT, HELLO | fields)[1]["error"] for fields in cases.values()]
     assert [error["param"] for error in errors] == list(cases)
     unsupported = [error["param"] for error in errors if error["code"] == "unsupported_parameter"]
-    assert unsupported == ["messages[0].refusal", "tool_choice", "logit_bias"]
+    assert unsupported == ["messages[0].refusal", "best_of"]
 
 
 def test_an_unknown_field_is_passed_over_and_logged_once(server, caplog):

@@ -23,8 +23,8 @@ def test_two_ranks_serve_the_answers_of_one_process_and_drain(pair, tmp_path):
     prompts, engine = ["abcabc", "fed", "ccccaf" * 4, "b"], pair.engine()
     options = [
         {"temperature": 0},
-        {"temperature": 1.1, "seed": 4},
-        {"temperature": 0},
+        {"temperature": 1.1, "seed": 4, "regex": "([a-d][b-e]){6}", "stop_token_ids": [5]},
+        {"temperature": 0, "prompt_logprobs": 1, "logit_bias": {"2": -1}},
         {"temperature": 0, "stop": "ab"},
     ]
     expected = engine.generate(prompts, [SamplingParams(max_tokens=16, **own) for own in options])

@@ -16,6 +16,7 @@ _FLAGS = (
     Flag("raw", SWITCH, "Continue the text as it is, with no chat template."),
     *CONVERSATION_FLAGS,
     Flag("logprobs", INTEGER, "Then list each token's log-probability, and this many of the likeliest tokens."),
+    Flag("prompt_logprobs", INTEGER, "The same for the prompt's tokens, which are listed first."),
 )
 
 
@@ -47,7 +48,10 @@ def generate(given: Given) -> None:
 
 
 def _print_logprobs(completion: Completion, spell: Callable[[int], bytes]) -> None:
-    for token, entry in zip(completion.token_ids, completion.logprobs or (), strict=False):
+    of_prompt = zip(completion.prompt_token_ids, completion.prompt_logprobs or (), strict=False)
+    for token, entry in (*of_prompt, *zip(completion.token_ids, completion.logprobs or (), strict=False)):
+        if entry is None:  # nothing predicts the prompt's first token
+            continue
         scored = (token, entry.logprob), *entry.top.items()
         print(*(f"{spell(own).decode(errors='replace')!r} {logprob:.3f}" for own, logprob in scored), sep="\t")
 
