@@ -2,15 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
+from dflash.chat.options import response_schema
+from dflash.chat.reply import ReplyFormat
 from dflash.engine.engine import Engine
-from dflash.errors import InternalError, OptionError, RankError
+from dflash.engine.parts import parts_of_steps
+from dflash.errors import InternalError, OptionError, PromptError, RankError
 from dflash.eval.backend import Backend, Ended, Sharing, T
 from dflash.eval.digest import digest
 from dflash.eval.marks import last_mark, mark_text
+from dflash.eval.prompt_tokens import template_keywords
 from dflash.eval.rescore import first_difference
 from dflash.eval.run import Difference, RequestResult
 from dflash.eval.settings import default_thinking, describe
@@ -18,7 +22,7 @@ from dflash.eval.tokenized import TokenizedWorkload
 from dflash.eval.workload import Turn, Workload
 from dflash.parallel.replicas import Replicas
 from dflash.parallel.world import join, world_size
-from dflash.prompts import PromptRecord
+from dflash.prompts.record import PromptRecord, Tool
 from dflash.request import Completion, SamplingParams
 from dflash.scheduler.request import NOT_FINITE
 
@@ -46,7 +50,14 @@ class LocalBackend(Backend):
     ) -> Workload:
         engine = self._engine
         workload = TokenizedWorkload(records, params, engine.pair.tokenizer, engine.max_seq_len, thinking, raw)
-        self._longest = min(workload.longest, engine.max_seq_len)
+        self._workload, self._longest = workload, min(workload.longest, engine.max_seq_len)
+        for turn in workload.first_turns:
+            try:
+                prompt, own, keywords = self._request(workload, turn)
+                if keywords or own.grammar_option:  # this checks its grammar, and compiles it before the clock starts
+                    engine.core.inputs.from_either(prompt, own, keywords)
+            except OptionError as error:
+                raise PromptError(f"prompt {turn.id!r:.60}: {error}") from None
         return workload
 
     def describe(self, workload: Workload) -> dict[str, Any]:
@@ -81,7 +92,8 @@ class LocalBackend(Backend):
                 while waiting and len(added) < max_added:
                     turn = waiting.popleft()
                     if len(turn.token_ids) < engine.max_seq_len:
-                        added[engine.add(turn.token_ids, workload.params_for(turn))] = turn
+                        prompt, params, keywords = self._request(workload, turn)
+                        added[engine.add(prompt, params, **keywords)] = turn
                     else:  # an earlier answer took more tokens as text than when it was written
                         ended.append((turn, Completion("", [], turn.token_ids, "error", [])))
                 ended += [
@@ -102,7 +114,15 @@ class LocalBackend(Backend):
                 engine.step()  # hands out their last pieces, so that the engine is idle again
 
     def finish(self, turn: Turn, result: RequestResult) -> RequestResult:
-        return replace(result, marks=mark_text(turn.token_ids, result, self._engine.pair.tokenizer.token_bytes))
+        inputs, shown, parts = self._engine.core.inputs, frozenset[int](), ""
+        if not self._workload.raw:
+            reply = ReplyFormat()
+            with suppress(OptionError):  # as for two tools of one name, which a run without a grammar can have
+                reply = inputs.chat_options({"tools": self._parsed_tools(turn.record)}).reply
+            answer = Completion("", result.token_ids, turn.token_ids, result.finish_reason, result.emitted)
+            parts = parts_of_steps(inputs, reply, answer)
+            shown = inputs.special_tags(reply) if self._is_constrained_chat(self._workload, turn.record) else shown
+        return replace(result, marks=mark_text(turn.token_ids, result, inputs.tokenizer.spelling(shown)), parts=parts)
 
     def sharing(self, total: int) -> Sharing:
         return Replicas(self._engine.options.ranks, total, self._job)
@@ -125,6 +145,28 @@ class LocalBackend(Backend):
                 if difference := first_difference(self._engine.pair.target, turn.token_ids, *answers):
                     found[turn.id] = difference
         return found
+
+    def _request(self, workload: Workload, turn: Turn) -> tuple[Any, SamplingParams, dict[str, Any]]:
+        """Returns the arguments of `Engine.add`. A grammar must know the reply's form, so it needs the messages."""
+        record, params = turn.record, workload.params_for(turn)
+        if record.response_format:
+            params = replace(params, json_schema=response_schema(record.response_format))
+        if not self._is_constrained_chat(workload, record):
+            return turn.token_ids, params, {}
+        keywords = template_keywords(record.tools, workload.thinking)
+        return turn.messages, params, keywords | ({"tool_choice": record.tool_choice} if record.tool_choice else {})
+
+    def _is_constrained_chat(self, workload: Workload, record: PromptRecord) -> bool:
+        is_strict = record.has_strict_tool and self._parsed_tools(record)
+        return not workload.raw and bool(record.constraints or workload.params.grammar_option or is_strict)
+
+    def _parsed_tools(self, record: PromptRecord) -> list[Tool]:
+        """Returns the record's tools, or none if the template has no calls that could be parsed and constrained."""
+        return (
+            list(record.tools)
+            if record.tools and self._engine.core.inputs.chat_options({}).template.call_format
+            else []
+        )
 
     def _result(self, workload: Workload, turn: Turn, completion: Completion) -> RequestResult:
         return RequestResult(

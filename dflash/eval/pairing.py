@@ -106,7 +106,7 @@ def _by_content(hashes: Mapping[str, str | None]) -> list[str]:
 def _settings_to_match(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that must agree. A sampling option that a file lacks is newer, and had its default."""
     sampling = asdict(SamplingParams()) | (settings.get("sampling") or {})
-    del sampling["logprobs"]  # it changes no token
+    del sampling["logprobs"], sampling["prompt_logprobs"]  # they change no token
     return {
         _TARGET: _hash(settings, "model"),
         _QUANTIZATION: setting(settings, "options", "quantization"),

@@ -6,9 +6,11 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from dflash.chat.history import fit_history
+from dflash.chat.template import ChatTemplate
 from dflash.errors import PromptError
 from dflash.eval.workload import raw_text
-from dflash.models.tokenizer import Tokenizer
+from dflash.models.tokenizer import Tokenizer, check_conversation
 from dflash.prompts.record import Message, PromptRecord, Tool
 
 logger = logging.getLogger("dflash")
@@ -25,11 +27,17 @@ def template_keywords(tools: Sequence[Tool], thinking: bool | None) -> dict[str,
     return keywords
 
 
+def as_in_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
+    """Fits past tool turns to the template, as `Engine.chat` and the server do."""
+    check_conversation(messages)
+    return fit_history(messages, ChatTemplate(tokenizer.render_chat))
+
+
 def encode_prompt(
     tokenizer: Tokenizer, messages: Sequence[Message], tools: Sequence[Tool], thinking: bool | None, raw: bool
 ) -> list[int]:
     if not raw:
-        return tokenizer.encode_chat(messages, **template_keywords(tools, thinking))
+        return tokenizer.encode_chat(as_in_chat(tokenizer, messages), **template_keywords(tools, thinking))
     return tokenizer.encode(raw_text(messages, tools))
 
 

@@ -6,9 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from dflash.chat.reply import ANSWER, REASONING, TOOL_CALL
 from dflash.request import FinishReason
 
 DRAFTED, CORRECTED, UNDECIDED = "d", "c", "u"
+PART_NAMES = {REASONING: "reasoning", ANSWER: "answer", TOOL_CALL: "tool call"}
 Resolution = Literal["steps", "histogram", "totals"]
 
 
@@ -52,6 +54,8 @@ class RequestResult:
     """
     answer_tokens: int | None = None
     """The answer's length, if a server gave no `token_ids`."""
+    parts: str = ""
+    """A letter for each step: `r` if it began in the reasoning, `t` in a tool call, else `a`. Empty if all are `a`."""
 
     @property
     def acceptance_length(self) -> float | None:
@@ -121,6 +125,10 @@ class Run:
     def drafted_nothing(self) -> bool:
         """Whether speculation was off in every step."""
         return all(request.plain_steps >= len(request.emitted) for request in self.requests)
+
+
+def are_parts_of(emitted: Sequence[int], parts: Any) -> bool:
+    return isinstance(parts, str) and len(parts) in (0, len(emitted)) and set(parts) <= PART_NAMES.keys()
 
 
 def setting(settings: Any, *keys: str) -> Any:

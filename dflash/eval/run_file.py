@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 from dflash.errors import DFlashError
-from dflash.eval.run import Difference, RequestResult, Resolution, Run, Speedup
+from dflash.eval.run import Difference, RequestResult, Resolution, Run, Speedup, are_parts_of
 from dflash.eval.summary import summarize
 from dflash.files import write_atomically
 from dflash.request import FinishReason
@@ -18,7 +18,12 @@ JOURNAL_KEY = "partial_run_version"  # opens the file of a run that has not ende
 MAX_BYTES = 2**30
 _MAX_COUNT = 2**40
 _MAX_EMITTED = 4096
-_LOCAL_DEFAULTS = ("resolution", "steps"), ("wave", None), ("answer_tokens", None)  # these are not written
+_LOCAL_DEFAULTS = (
+    ("resolution", "steps"),
+    ("wave", None),
+    ("answer_tokens", None),
+    ("parts", ""),
+)  # these are not written
 
 
 class RunFileError(DFlashError):
@@ -49,6 +54,8 @@ def read_request(entry: Any, where: str = "") -> RequestResult:
     values = _fields(entry, where, _REQUEST, _REQUEST_DETAILS)
     if len(values["token_ids"]) > 1 and not values["emitted"]:
         raise ValueError(f"{where}it has {len(values['token_ids'])} tokens, but emitted is empty")
+    if not are_parts_of(values["emitted"], values.get("parts", "")):
+        raise ValueError(f"{where}parts must have one of the letters r, a and t for each entry of emitted")
     values["id"] = str(values["id"])
     return RequestResult(**values)
 
@@ -115,7 +122,7 @@ _REQUEST: dict[str, _Rule] = {
 }
 _REQUEST_DETAILS = {
     **dict.fromkeys(("nonfinite_drafts", "prompt_tokens", "checked_drafts", "plain_steps", "answer_tokens"), _COUNT),
-    **dict.fromkeys(("category", "prompt_hash", "prompt", "text", "marks", "wave"), _TEXT),
+    **dict.fromkeys(("category", "prompt_hash", "prompt", "text", "marks", "wave", "parts"), _TEXT),
     "resolution": _Rule(f"one of {', '.join(get_args(Resolution))}", lambda value: value in get_args(Resolution)),
 }
 

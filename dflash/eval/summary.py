@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
+from dflash.chat.reply import ANSWER
 from dflash.eval.intervals import Interval, pooled, pooled_interval
-from dflash.eval.run import RequestResult, Run
+from dflash.eval.run import PART_NAMES, RequestResult, Run
 
 WORST = 5
 _SHORTEST_BAND = 128  # context lengths are grouped as 0-127, 128-255, 256-511 and so on
@@ -14,7 +15,7 @@ _SHORTEST_BAND = 128  # context lengths are grouped as 0-127, 128-255, 256-511 a
 
 @dataclass(frozen=True)
 class Split:
-    """A part of a run: a category, a band of context lengths, or one request."""
+    """A part of a run: a category, a band of context lengths, a part of the replies, or one request."""
 
     name: str
     requests: int
@@ -52,6 +53,8 @@ class Summary:
     """The drafts that the target verified per step, accepted or not."""
     plain_steps: int = 0
     """The steps in which speculation was off. They count in every figure above."""
+    by_part: list[Split] = field(default_factory=list)
+    """Acceptance in the reasoning, the answer and the tool calls, if any reply has more than an answer."""
 
 
 def summarize(run: Run) -> Summary:
@@ -81,6 +84,7 @@ def summarize(run: Run) -> Summary:
         worst=sorted(each, key=lambda split: (split.acceptance_length, split.name))[:WORST] if separate else [],
         checked_drafts=checked / steps if checked and steps else None,
         plain_steps=sum(request.plain_steps for request in requests),
+        by_part=_by_part(requests),
     )
 
 
@@ -105,6 +109,19 @@ def _by_category(requests: Sequence[RequestResult]) -> list[Split]:
         Split(name, len(group), sum(len(request.emitted) for request in group), pooled(group))
         for name, group in sorted(groups.items())
     ]
+
+
+def _by_part(requests: Sequence[RequestResult]) -> list[Split]:
+    if not any(request.parts for request in requests):
+        return []
+    counts: dict[str, list[int]] = defaultdict(list)
+    owners: dict[str, set[str]] = defaultdict(set)
+    for request in requests:
+        for part, count in zip(request.parts or ANSWER * len(request.emitted), request.emitted, strict=True):
+            counts[part].append(count)
+            owners[part].add(request.id)
+    named = ((name, part) for part, name in PART_NAMES.items() if part in counts)
+    return [Split(name, len(owners[part]), len(counts[part]), fmean(counts[part])) for name, part in named]
 
 
 def _by_context(requests: Sequence[RequestResult]) -> list[Split]:

@@ -46,7 +46,12 @@ def format_run(run: Run) -> str:
         rows.append(("errors", listed([request.id for request in run.requests if request.finish_reason == "error"])))
     if summary.nonfinite_drafts:
         rows.append(("non-finite drafts", f"in {summary.nonfinite_drafts} steps"))
-    tables = ("category", summary.by_category), ("context length", summary.by_context), ("worst request", summary.worst)
+    tables = (
+        ("category", summary.by_category),
+        ("part", summary.by_part),
+        ("context length", summary.by_context),
+        ("worst request", summary.worst),
+    )
     return "\n\n".join([_labelled(rows), *(_splits(title, splits) for title, splits in tables if splits)])
 
 

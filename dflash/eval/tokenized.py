@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dflash.errors import PromptError
-from dflash.eval.prompt_tokens import encode_prompt, template_keywords, warn_of_ignored_tools
+from dflash.eval.prompt_tokens import as_in_chat, encode_prompt, template_keywords, warn_of_ignored_tools
 from dflash.eval.workload import Turn, Workload
 from dflash.models.tokenizer import Tokenizer
 from dflash.prompts.record import Message, PromptRecord
@@ -35,7 +35,9 @@ class TokenizedWorkload(Workload):
         token_ids = encode_prompt(self._tokenizer, messages, record.tools, self.thinking, self.raw)
         if not self.raw:
             keywords = template_keywords(record.tools, self.thinking)
-            self.keeps_tokens_as_text |= self._tokenizer.keeps_as_text(messages, **keywords)
+            self.keeps_tokens_as_text |= self._tokenizer.keeps_as_text(
+                as_in_chat(self._tokenizer, messages), **keywords
+            )
         return Turn(record, number, messages, token_ids)
 
     def _check(self, first: Turn, last: Turn) -> None:

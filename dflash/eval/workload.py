@@ -8,7 +8,7 @@ from typing import Any
 
 from dflash.errors import OptionError, PromptError
 from dflash.eval.digest import digest
-from dflash.eval.run import RequestResult, with_lists
+from dflash.eval.run import RequestResult
 from dflash.prompts.record import Message, PromptRecord, Tool
 from dflash.request import SamplingParams
 
@@ -58,7 +58,7 @@ class Workload:
     @property
     def settings(self) -> dict[str, Any]:
         """The settings of a run that no backend has a say in."""
-        sampling = asdict(self.params, dict_factory=with_lists)
+        sampling = json.loads(json.dumps(asdict(self.params)))  # settings must equal what comes back from a file
         return {
             "prompts": {"hash": digest(sorted(self.hashes.values()))},
             "thinking": self.thinking,
@@ -86,6 +86,8 @@ class Workload:
 
     def _first_turn(self, record: PromptRecord) -> Turn:
         try:
+            if record.response_format and (option := self.params.grammar_option):
+                raise PromptError(f"it has a response_format, which cannot go with {option}")
             last = first = self._turn(record, 0, tuple(record.messages))
             while following := self.after(last, ""):
                 last = following
@@ -139,7 +141,7 @@ def _hashes(records: Sequence[PromptRecord]) -> dict[str, str]:
             content = [record.messages, record.follow_ups[:number]]
             # Stored runs hold these hashes, so a prompt without tools adds nothing to its own.
             # Tools go in as text: templates print their keys in order, and `digest` would sort them.
-            hashes[name] = digest([*content, json.dumps(record.tools)] if record.tools else content)
+            hashes[name] = digest(content + [json.dumps(own) for own in (record.tools, record.constraints) if own])
     return hashes
 
 

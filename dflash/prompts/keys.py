@@ -17,9 +17,10 @@ PROMPT_KEYS = (*CONVERSATION_KEYS, "prompt", "question")
 FALLBACK_KEYS = ("instruction", "problem", "query", "input", "text")
 SYSTEM_KEYS = ("system", "system_prompt")
 TOOL_KEYS = ("tools", "functions", "function")
+CONSTRAINT_KEYS = ("tool_choice", "response_format")
 ID_KEYS = ("id", "question_id", "task_id", "prompt_id", "unique_id")
 CATEGORY_KEYS = ("category", "tag")
-COMPANION_KEYS = frozenset((*SYSTEM_KEYS, "context", *TOOL_KEYS, *ID_KEYS, *CATEGORY_KEYS))
+COMPANION_KEYS = frozenset((*SYSTEM_KEYS, "context", *TOOL_KEYS, *CONSTRAINT_KEYS, *ID_KEYS, *CATEGORY_KEYS))
 KNOWN_KEYS = COMPANION_KEYS.union(PROMPT_KEYS, FALLBACK_KEYS)
 
 WANTED = "prompt, question, instruction, input, text, turns, messages or conversations"

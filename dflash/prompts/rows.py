@@ -32,7 +32,7 @@ from dflash.prompts.messages import (
 )
 from dflash.prompts.prompt_format import PromptFormat
 from dflash.prompts.record import Message, PromptRecord, Tool
-from dflash.prompts.tools import read_tools
+from dflash.prompts.tools import read_response_format, read_tool_choice, read_tools
 
 _ANY_PROMPT_KEY = (*PROMPT_KEYS, *FALLBACK_KEYS)
 _REQUEST_KEYS = ("body", "params", "request", "input")  # batch and preference files nest the request under one
@@ -107,6 +107,9 @@ class RowReader:
             _add_context(messages, fields, used)
         _add_system(messages, fields, used)
         tools = _tools(fields, used)
+        tool_choice = read_tool_choice(fields.get("tool_choice")) if tools else None
+        response_format = read_response_format(fields.get("response_format"))
+        used.update(key for key, value in (("tool_choice", tool_choice), ("response_format", response_format)) if value)
         if self._all_turns:
             messages, follow_ups = split_turns(messages, follow_ups)
         self._note_unused(row, used)
@@ -116,6 +119,8 @@ class RowReader:
             follow_ups=tuple(follow_ups) if self._all_turns else (),
             category=_label(fields, CATEGORY_KEYS),
             tools=tools,
+            tool_choice=tool_choice,
+            response_format=response_format,
         )
 
     def _note_unused(self, row: Mapping[str, Any], used: set[str]) -> None:

@@ -19,6 +19,20 @@ def read_tools(value: Any) -> tuple[Tool, ...]:
     return tuple({"type": "function", "function": function} for function in functions)
 
 
+def read_tool_choice(value: Any) -> str | dict[str, Any] | None:
+    """Returns a choice that forces a call, in OpenAI's shape. Anthropic's and the Responses API's are read too."""
+    value = _parsed(value)
+    if function := _function(value):
+        return {"type": "function", "function": {"name": function["name"]}}
+    return "required" if value in ("required", {"type": "any"}) else None
+
+
+def read_response_format(value: Any) -> dict[str, Any] | None:
+    """Returns a format that asks for JSON. It returns None for anything else, such as a note on style."""
+    value = _parsed(value)
+    return dict(value) if isinstance(value, Mapping) and value.get("type") in ("json_object", "json_schema") else None
+
+
 def read_tool_calls(what: str, value: Any) -> list[dict[str, Any]]:
     """Returns the calls with their arguments as dicts. Clients send JSON text, which some templates cannot iterate."""
     calls = []

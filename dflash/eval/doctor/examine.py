@@ -20,7 +20,7 @@ from dflash.eval.run import RequestResult, Run
 from dflash.eval.tokenized import TokenizedWorkload
 from dflash.eval.workload import Workload
 from dflash.prompts import PromptRecord
-from dflash.request import SamplingParams
+from dflash.request import SamplingNeeds, SamplingParams
 
 WORST, OTHERS = 16, 48  # the requests that are replayed
 _MIN_TOKENS, _MIN_MEAN_TOKENS = 32, 8  # in all and in an answer; with fewer, the answers' ends cap acceptance
@@ -47,7 +47,7 @@ def examine(
     evidence = Evidence(pair, engine.block_size, sum(len(case.answer) for case in cases), precision_of(engine))
     with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
         for case in track(cases, "rescore", console=Console(stderr=True), disable=not progress):
-            evidence.add(case, is_argmax(params))
+            evidence.add(case, is_argmax(params, records))
         findings = [finite_finding(broken, evidence)]
         if findings[0].cause != "checkpoint":
             findings += engine_findings(evidence, run_probes(engine, cases, params.max_tokens))
@@ -85,6 +85,6 @@ def _cases(workload: Workload, run: Run, wanted: set[str]) -> Iterator[Case]:
             yield Case(turn.id, turn.token_ids, by_id[turn.id].token_ids, by_id[turn.id].emitted)
 
 
-def is_argmax(params: SamplingParams) -> bool:
-    penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
-    return not params.temperature and not any(penalties)
+def is_argmax(params: SamplingParams, records: Sequence[PromptRecord]) -> bool:
+    is_constrained = any(record.constraints or record.has_strict_tool for record in records)
+    return not is_constrained and not any(SamplingNeeds.of(params)._replace(logprobs=False))

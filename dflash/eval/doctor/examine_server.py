@@ -65,7 +65,7 @@ def examine_server(
     evidence = ServerEvidence(pair, block_size, sum(len(case.answer) for case, _ in usable))
     with torch.cuda.device(pair.device if pair.device.type == "cuda" else -1):
         for case, request in track(usable, "rescore", console=Console(stderr=True), disable=not progress):
-            evidence.add_served(case, request, is_argmax(params))
+            evidence.add_served(case, request, is_argmax(params, records))
         if evidence.nonfinite:
             return Diagnosis([*findings, finite_finding([], evidence)], run)
         findings += server_findings(evidence, run, in_blocks)

@@ -37,7 +37,8 @@ class Experiments:
     ) -> None:
         self.engine, self.run, self.workload, self.progress = engine, run, workload, progress
         self.records = records
-        self.params = replace(workload.params, max_tokens=min(workload.params.max_tokens, TOKENS))
+        most, least = min(workload.params.max_tokens, TOKENS), min(workload.params.min_tokens, TOKENS)
+        self.params = replace(workload.params, max_tokens=most, min_tokens=least)
         self.figures: dict[str, float] = {}
         """The acceptance length under each condition that has been tried."""
 

@@ -53,8 +53,12 @@ UNKNOWN = Dialect("the server", "", _OPENAI, (*DFLASH.asks, *SGLANG.asks[:1]), a
 def sampling_fields(dialect: Dialect, params: SamplingParams) -> dict[str, Any]:
     defaults, fields = asdict(SamplingParams()), dict(dialect.fixed)
     for name, value in asdict(params).items():
-        if name == "logprobs" or (value == defaults[name] and name not in dialect.always):
+        if name in ("logprobs", "prompt_logprobs") or (value == defaults[name] and name not in dialect.always):
             continue  # a run records no logprobs
+        if name == "json_schema":  # every engine takes it in this form
+            schema = {"name": "answer", "schema": json.loads(value)}
+            fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+            continue
         if dialect.sampling is not None and name not in dialect.sampling:
             raise OptionError(f"{name} cannot be sent to {dialect.name}; leave it out")
         fields[dialect.renamed.get(name, name)] = value
@@ -67,7 +71,7 @@ def sampling_fields(dialect: Dialect, params: SamplingParams) -> dict[str, Any]:
 
 def prompt_fields(dialect: Dialect, turn: Turn, thinking: bool | None, raw: bool) -> dict[str, Any]:
     if raw:
-        return {"prompt": turn.messages[0]["content"]}
+        return {"prompt": turn.messages[0]["content"]} | turn.record.constraints
     fields: dict[str, Any] = {"messages": _wire_messages(turn.messages)}
     if turn.record.tools:
         fields["tools"] = turn.record.tools
@@ -75,7 +79,7 @@ def prompt_fields(dialect: Dialect, turn: Turn, thinking: bool | None, raw: bool
             fields["tool_choice"] = dialect.tool_choice
     if thinking is not None:
         fields["chat_template_kwargs"] = {"enable_thinking": thinking}
-    return fields
+    return fields | turn.record.constraints
 
 
 def _wire_messages(messages: tuple[Message, ...]) -> list[Message]:

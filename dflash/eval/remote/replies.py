@@ -7,6 +7,7 @@ from typing import Any
 
 from dflash.eval.remote import dialects
 from dflash.eval.remote.counts import Counts
+from dflash.eval.run import are_parts_of
 from dflash.eval.run import setting as nested
 from dflash.request import FinishReason
 
@@ -29,6 +30,7 @@ class Reply:
     """None if the reply says nothing of speculation."""
     dialect: dialects.Dialect | None = None
     """The engine whose shape the counts have."""
+    parts: str = ""
 
 
 def read_reply(content: dict[str, Any], max_tokens: int) -> Reply:
@@ -48,6 +50,7 @@ def read_reply(content: dict[str, Any], max_tokens: int) -> Reply:
         finish_reason=_FINISH_REASONS.get(str(choice.get("finish_reason")), "error"),
         counts=counts,
         dialect=dialect,
+        parts=_parts(choice) if dialect is dialects.DFLASH else "",
     )
 
 
@@ -64,6 +67,12 @@ def _text(choice: dict[str, Any]) -> str:
     parts = [text, *(json.dumps(nested(call, "function"), ensure_ascii=False) for call in calls)]
     text = "\n".join(filter(None, parts))
     return "<think>\n" + reasoning.strip("\n") + "\n</think>\n\n" + text.lstrip("\n") if reasoning else text
+
+
+def _parts(choice: dict[str, Any]) -> str:
+    if not are_parts_of(choice["emitted"], parts := choice.get("parts") or ""):
+        raise ValueError("parts must have one of the letters r, a and t for each entry of emitted")
+    return parts
 
 
 def _dflash(content: dict[str, Any], choice: dict[str, Any], tokens: int) -> Counts | None:

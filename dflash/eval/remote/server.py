@@ -232,6 +232,7 @@ def _result(workload: Workload, turn: Turn, reply: Reply, steps: Steps, wave: st
         prompt=turn.text,
         text=reply.text,
         wave=wave,
+        parts=reply.parts,
         **steps._asdict(),
     )
     return replace(result, answer_tokens=reply.tokens) if reply.token_ids is None else result
