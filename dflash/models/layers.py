@@ -137,7 +137,7 @@ class MixtureOfExperts(nn.Module):
         routed, shared = self.experts, self.shared_expert
         rest = (shared.gate_up_proj.weight, shared.down_proj.weight) if shared else ()
         weights = ExpertWeights(routed.gate_up_proj, routed.down_proj, *rest)
-        return run_experts(x, self.router.choose(x, batch_invariant), weights)
+        return run_experts(x, self.router.choose(x, batch_invariant), weights, batch_invariant)
 
 
 class DecoderLayer(nn.Module):

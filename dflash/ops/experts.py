@@ -57,8 +57,11 @@ def _multiply(x: Tensor, matrix: Matrix, expert: int) -> Tensor:
 
 
 @op
-def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
-    """Maps `[rows, hidden]` to partials whose sum is each row's experts, weighted by their shares."""
+def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights, batch_invariant: bool = False) -> Tensor:
+    """Maps `[rows, hidden]` to partials whose sum is each row's experts, weighted by their shares.
+
+    With `batch_invariant`, the kernels' result for a row depends on no other row, and not on how many there are.
+    """
     routed = weights.down.shape[0]
 
     def expert(number: int, rows: Tensor) -> Tensor:

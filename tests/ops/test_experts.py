@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dflash.ops.experts import ExpertWeights, route, run_experts
-from tests.support.kernels import HALF, assert_near, both_forms, noise, torch_form
+from dflash.ops.experts import ExpertWeights, Routing, route, run_experts
+from tests.support.kernels import HALF, assert_near, both_forms, kernel, noise, torch_form
 
 
 @both_forms
@@ -69,6 +69,19 @@ def defined(x, routing, weights):
 def test_run_experts(form, sizes):
     given = case(*sizes)
     assert_near(form(run_experts)(*given).double().sum(0), defined(*given), sizes[-1])
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    "sizes", [(70, 4, 2, 32, 16, 24, HALF), pytest.param((2048, 32, 8, 2048, 512, 512, HALF), marks=pytest.mark.gpu)]
+)
+def test_a_batch_invariant_row_has_the_same_bits_in_any_batch(sizes):
+    x, routing, weights = given = case(*sizes)
+    whole = kernel(run_experts)(*given, True)
+    assert_near(whole.double().sum(0), defined(*given), HALF)
+    for rows in (1, 16, 100) if x.is_cuda else ():  # the interpreter multiplies with NumPy, whose bits are its own
+        last = Routing(*(part[:, -rows:].contiguous() for part in routing))
+        assert torch.equal(kernel(run_experts)(x[-rows:], last, weights, True), whole[:, -rows:])
 
 
 @both_forms

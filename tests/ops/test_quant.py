@@ -154,6 +154,19 @@ def test_a_batch_invariant_row_has_the_same_bits_in_any_batch(name):
         assert all(torch.equal(other, one) for other in others)
 
 
+@gpu
+@pytest.mark.kernel
+@every_format
+def test_a_batch_invariant_row_has_the_same_bits_from_experts(name):
+    weights = ExpertWeights(*(matrix(name, *sizes)[0] for sizes in ((8, 1024, 2048), (8, 2048, 512))))
+    x, scores = noise(900, 2048, dtype=HALF), noise(1, 900, 8)
+    one, *others = (
+        kernel(run_experts)(x[:rows], kernel(route)(scores[:, :rows], 8, 2, True), weights, True)[:, :1]
+        for rows in (1, 40, len(x))
+    )
+    assert all(torch.equal(other, one) for other in others)
+
+
 # The formats of the routed and the shared experts; rows, experts, hidden, and the widths of both kinds.
 @both_forms
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ class Drafter(nn.Module):
             top.logprobs.view(len(anchors), -1, 1, k),
         )
         if self.candidate_selector:
-            logprobs = self.candidate_selector(hidden, logprobs, tokens, anchors)
+            logprobs = self.candidate_selector(hidden, logprobs, tokens, anchors, batch_invariant)
         return logprobs.expand(-1, -1, k, -1)[:, 1:], tokens[:, 1:]
 
     def _logits_in_groups(

@@ -1,16 +1,18 @@
 """What DFlash 2 adds to the drafter: convolutions along the block, and a selector that fits drafts together."""
 
+from collections.abc import Callable
+
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dflash.models.drafters.spec import Dflash2Spec
 from dflash.models.layers import DecoderLayer, View
 from dflash.models.linear import Linear
 from dflash.models.spec import ModelSpec
-from dflash.ops.linear import sum_partials
+from dflash.ops.block_conv import block_conv
 from dflash.ops.rope import Rotation
 from dflash.ops.sample import NOT_FINITE
+from dflash.ops.small_sums import batched_gemm, log_sum_exp
 
 
 class BlockConv(nn.Module):
@@ -21,17 +23,13 @@ class BlockConv(nn.Module):
         self.base_kernel = nn.Parameter(torch.empty(2, spec.conv_kernel_size, width))
         self.kernel_projection = Linear(width, 2 * spec.conv_kernel_size * (width // spec.conv_group_size))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Returns the coefficients of both convolutions, each `[rows, distance back, width]`."""
-        by_group = sum_partials(self.kernel_projection(x)).view(len(x), 2, self.base_kernel.shape[1], -1, 1)
-        return (by_group + self.base_kernel.unflatten(2, (by_group.shape[3], -1))).flatten(3).unbind(1)
-
-
-def _convolve(x: Tensor, coefficients: Tensor, block_size: int) -> Tensor:
-    size = coefficients.shape[1]
-    padded = F.pad(x.unflatten(0, (-1, block_size)), (0, 0, size - 1, 0))
-    earlier = padded.unfold(1, size, 1).flip(-1).mT.flatten(0, 1)
-    return (earlier * coefficients).sum(1).to(x.dtype)
+    def forward(
+        self, x: Tensor, branch: Callable[[Tensor], Tensor], block_size: int, batch_invariant: bool = False
+    ) -> Tensor:
+        """Runs a branch between the two convolutions. Like the branch, it returns split-K partials."""
+        terms = self.kernel_projection(x, batch_invariant).unflatten(2, (*self.base_kernel.shape[:2], -1))
+        before = block_conv(x[None], self.base_kernel[0], terms[:, :, 0], block_size)
+        return block_conv(branch(before), self.base_kernel[1], terms[:, :, 1], block_size)[None]
 
 
 class ConvLayer(DecoderLayer):
@@ -48,8 +46,7 @@ class ConvLayer(DecoderLayer):
             (self.post_attention_layernorm, self.mlp_conv, lambda x: self.mlp(x, view.batch_invariant)),
         ):
             x, residual = norm(branch, residual)
-            before, after = conv(x)
-            branch = _convolve(sum_partials(inner(_convolve(x, before, block_size))), after, block_size)[None]
+            branch = conv(x, inner, block_size, view.batch_invariant)
         assert residual is not None
         return branch, residual
 
@@ -61,13 +58,16 @@ class Selector(nn.Module):
         self.successor_codebook = nn.Parameter(torch.empty(stack.vocab_size, spec.selector_rank))
         self.hidden_projection = Linear(stack.hidden_size, spec.selector_rank)
 
-    def forward(self, hidden: Tensor, logprobs: Tensor, tokens: Tensor, anchors: Tensor) -> Tensor:
+    def forward(
+        self, hidden: Tensor, logprobs: Tensor, tokens: Tensor, anchors: Tensor, batch_invariant: bool = False
+    ) -> Tensor:
         """Shares out each row's `logprobs` `[requests, rows, 1, k]` anew, after each candidate of the row before."""
         before = tokens.roll(1, 1)
         before[:, 1] = anchors[:, None]
-        projected = sum_partials(self.hidden_projection(hidden)).view(*tokens.shape[:2], 1, -1)
-        fit = (self.predecessor_codebook[before].float() * projected) @ self.successor_codebook[tokens].float().mT
-        return (logprobs + fit).log_softmax(-1) + logprobs.logsumexp(-1, keepdim=True)
+        projected = self.hidden_projection.logits(hidden, batch_invariant)[:, None]
+        parents, children = self.predecessor_codebook[before.flatten(0, 1)], self.successor_codebook[tokens]
+        fit = batched_gemm(parents * projected, children.flatten(0, 1).mT).unflatten(0, tokens.shape[:2])
+        return (logprobs + fit).log_softmax(-1) + log_sum_exp(logprobs)
 
 
 def walk(logprobs: Tensor, candidates: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dflash.models.linear import Linear
 from dflash.ops.sample import sample
+from dflash.ops.small_sums import batched_gemm, log_sum_exp
 from dflash.ops.topk import top_tokens
 
 TokenIds = Callable[[Tensor], Tensor]  # maps rows of the output head to token ids
@@ -44,13 +45,13 @@ class MarkovHead(nn.Module):
         edges, tokens = [], []
         for own in logits.unbind(1):
             before = self.markov_w1(parents)
-            mean = (before * shares[..., None]).sum(1).to(before.dtype)
+            mean = batched_gemm(shares[:, None], before)[:, 0].to(before.dtype)
             top = top_tokens(own + self.markov_w2.logits(mean, batch_invariant), k)
-            terms = (before[:, :, None].float() * self.markov_w2.look_up(top.tokens)[:, None]).sum(-1)
+            terms = batched_gemm(before, self.markov_w2.look_up(top.tokens).mT)
             scores = own.gather(1, top.tokens)[:, None] + terms
-            edges.append(scores.log_softmax(-1) + top.logprobs.logsumexp(-1)[:, None, None])
+            edges.append(scores.log_softmax(-1) + log_sum_exp(top.logprobs)[:, None])
             tokens.append(parents := token_ids(top.tokens))
-            shares = (scores.softmax(-1) * shares[..., None]).sum(1)
+            shares = batched_gemm(shares[:, None], scores.softmax(-1))[:, 0]
         return torch.stack(edges, dim=1), torch.stack(tokens, dim=1)
 
 

@@ -171,12 +171,15 @@ def route(scores: Tensor, experts: int, top: int, normalise: bool) -> Routing:
     return routing
 
 
-def _tiling(x: Tensor, pairs_each: float, gated: bool) -> dict[str, int]:
-    """Few rows are bound by reading the weights, and many by arithmetic."""
+def _tiling(x: Tensor, pairs_each: float, gated: bool, batch_invariant: bool) -> dict[str, int]:
+    """Few rows are bound by reading the weights, and many by arithmetic. `BM` does not change the sums' bits."""
     if x.dtype == torch.float32:
         return {"BM": 16, "BN": 32, "BK": 32, "num_stages": 2}
+    few = {"BM": 16, "BN": 64, "BK": 64 if gated else 128, "num_stages": 4}
     if pairs_each <= 8:
-        return {"BM": 16, "BN": 64, "BK": 64 if gated else 128, "num_stages": 4}
+        return few
+    if batch_invariant:
+        return few | {"BM": 64, "num_stages": 3}
     if pairs_each <= 64:
         return {"BM": 64, "BN": 64, "BK": 64, "num_stages": 4}
     return {"BM": 128, "BN": 128, "BK": 64, "num_stages": 3, "num_warps": 8}
@@ -194,12 +197,20 @@ def _layout_of(matrix: Matrix | None) -> Layout:
 
 
 def _launch_quantised(
-    x: Tensor, weight: Matrix, shared: Matrix | None, out: Tensor, listed: tuple[Tensor, ...], gated: bool
+    x: Tensor,
+    weight: Matrix,
+    shared: Matrix | None,
+    out: Tensor,
+    listed: tuple[Tensor, ...],
+    gated: bool,
+    batch_invariant: bool,
 ) -> None:
     """`listed` holds the experts' lists of pairs, their lengths, and the pairs' shares."""
     (choices, rows, width), groups, x = out.shape, len(listed[0]), x.flatten(0, -2)
     own, other = _layout_of(weight), _layout_of(shared)
     tiles = tuning.look_up(tuning.EXPERTS, own, choices * rows / groups, gated)
+    if batch_invariant:  # all that shapes a sum is chosen as for one row
+        tiles = tuning.look_up(tuning.EXPERTS, own, 1, gated)._replace(m=min(tiles.m, 64), stages=tiles.stages)
     tiles = tuning.fitted(tiles, [own] if shared is None else [own, other], rows, x.dtype, x.device)
     inputs = inputs_for(x, own, tiles)
     is_rounded_alike = (own.fp8_inputs, own.group) == (other.fp8_inputs, other.group)
@@ -215,7 +226,7 @@ def _launch_quantised(
     )  # fmt: skip
 
 
-def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
+def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights, batch_invariant: bool = False) -> Tensor:
     (choices, rows), (experts, hidden, width) = routing.experts.shape, weights.down.shape
     shared_width = 0 if weights.shared_down is None else weights.shared_down.shape[1]
     pairs, groups, launch = choices * rows, experts + (shared_width > 0), pdl_options(x.device)
@@ -229,9 +240,9 @@ def run_experts(x: Tensor, routing: Routing, weights: ExpertWeights) -> Tensor:
         (False, inner, weights.down, weights.shared_down, out, (hidden, width, hidden, shared_width)),
     ):
         if isinstance(weight, QuantWeight) or isinstance(shared, QuantWeight):
-            _launch_quantised(source, weight, shared, result, (lists, lengths, routing.shares), gated)
+            _launch_quantised(source, weight, shared, result, (lists, lengths, routing.shares), gated, batch_invariant)
             continue
-        tiling = _tiling(x, pairs / groups, gated)
+        tiling = _tiling(x, pairs / groups, gated, batch_invariant)
         _grouped[_most_tiles(lists, pairs, tiling["BM"]), cdiv(result.shape[2], tiling["BN"])](
             source, weight, shared, result, lists, lengths, routing.shares, rows, experts, *sizes,
             GATED=gated, BE=next_power_of_2(groups), **tiling, **launch,
