@@ -129,7 +129,7 @@ class EngineOptions:
     )
     max_prefill_tokens: int = option(2048, "The chunk size of chunked prefill, in tokens.", checks.integer, 1)
     kv_cache: KvCacheConfig = option(_DEFAULT_CACHE, None, _kv_cache)
-    deterministic: bool = option(False, "Batch-invariant: the same bits whatever the batch and drafter.", checks.flag)
+    deterministic: bool = option(False, "Batch-invariant: the same bits whatever the batch.", checks.flag)
     tensor_parallel: int = option(1, "Ranks that share the weights.", checks.integer, 1, MAX_RANKS)
     context_parallel: int = option(1, "Ranks that share the target's KV cache.", checks.integer, 1, MAX_RANKS)
     trust_special_tokens: bool = option(

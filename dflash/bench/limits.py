@@ -94,7 +94,7 @@ def cache_bytes(pair: Pair, context: int, ranks: int = 1, fp8: bool = False) -> 
         spec = pair.drafter.spec
         seen = sum(min(context, mask.window or context) for mask in spec.masks)
         entries += seen * spec.stack.kv_heads * spec.stack.head_dim
-    state = target.delta.state_bytes(target.recurrent_layers, itemsize) if target.delta else 0
+    state = target.delta.read_bytes(target.recurrent_layers, itemsize) if target.delta else 0
     return 2 * entries * (1 if fp8 else itemsize) + state
 
 

@@ -41,7 +41,7 @@ class StepTiming:
     bandwidth_gb_s: float
     overhead_bytes: int | None  # the peak of GPU memory beyond weights and caches
     experts_touched: float | None = None  # by a step in a layer, on average; the floor counts only these
-    recurrent_bytes: int | None = None  # of a running request: its state and its journal
+    recurrent_bytes: int | None = None  # of a running request: its state, its backlog and its rows of the journal
     first_token_ms: float | None = None  # of a new prompt, at batch 1
 
 
@@ -121,7 +121,8 @@ def _time(
     recurrent = None
     if delta := spec.delta:
         layers = spec.recurrent_layers
-        recurrent = delta.state_bytes(layers, itemsize) + delta.journal_bytes(layers, block, itemsize)
+        recurrent = delta.state_bytes(layers, itemsize) + delta.backlog_bytes(layers, itemsize)
+        recurrent += delta.journal_bytes(layers, rows, itemsize)
     return StepTiming(
         device=torch.cuda.get_device_name() if on_gpu else f"{platform.machine()}, {torch.get_num_threads()} threads",
         dtype=str(pair.dtype).removeprefix("torch."),

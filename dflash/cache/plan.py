@@ -40,6 +40,7 @@ class CachePlan:
     step_tokens: int  # the most tokens that a step adds to that length
     prefix_caching: bool
     interleave: int = 1
+    caches_answers: bool = True  # else the prefix cache takes only what prompts fill
 
     @property
     def paged(self) -> list[PoolPlan]:
@@ -74,6 +75,10 @@ class CachePlan:
         reach = pool.group.window + prefill + self.step_tokens + self.step_rows
         return min(pages, math.ceil(reach / self.page_size) + 1)
 
+    def cacheable(self, tokens: int, prompt_tokens: int) -> int:
+        """Returns how many of a request's first `tokens` the prefix cache may take."""
+        return tokens if self.caches_answers else min(tokens, prompt_tokens)
+
     def requests_that_fit(self, tokens: int) -> int:
         return min((pool.pages - 1) // self.pages_for(pool, tokens) for pool in self.pools)
 
@@ -82,7 +87,13 @@ class CachePlanner:
     """Divides a budget of bytes among the pools. Making one checks the options that concern the caches."""
 
     def __init__(
-        self, groups: Sequence[CacheGroup], options: EngineOptions, step_rows: int, step_tokens: int, max_positions: int
+        self,
+        groups: Sequence[CacheGroup],
+        options: EngineOptions,
+        step_rows: int,
+        step_tokens: int,
+        max_positions: int,
+        caches_answers: bool = True,
     ) -> None:
         self._options, config = options, options.kv_cache
         longest = options.max_seq_len or max_positions
@@ -101,6 +112,7 @@ class CachePlanner:
             step_tokens=step_tokens,
             prefix_caching=config.prefix_caching is not False,
             interleave=config.interleave or 1,
+            caches_answers=caches_answers,
         )
         self._shares = None if config.pool_ratio is None else _checked_shares(config.pool_ratio, groups)
         self._shortest = options.max_seq_len or config.avg_seq_len or 2

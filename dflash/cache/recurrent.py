@@ -8,6 +8,8 @@ from torch import Tensor
 from dflash.cache.pages import MARKS
 from dflash.ops.address import Rows
 from dflash.ops.delta import (
+    BACKLOG_ROWS,
+    Backlog,
     DeltaShape,
     DeltaWeights,
     Journal,
@@ -26,23 +28,23 @@ class RecurrentView:
     states: States
     journal: Journal
     rows: Rows
+    ancestors: Tensor | None = None  # of trees, as in attention's mask
 
     def recur(self, layer: int, projected: Tensor, weights: DeltaWeights) -> Tensor:
         if self.rows.uniform:
-            return verify_blocks(projected, weights, layer, self.states, self.rows, self.journal)
+            return verify_blocks(projected, weights, layer, self.states, self.rows, self.journal, self.ancestors)
         return scan_chunks(projected, weights, layer, self.states, self.rows)
 
     def commit(self, path: Tensor | None, counts: Tensor) -> None:
-        """Accepts each request's first `counts` rows. It must run before the lengths advance."""
-        assert path is None, "a recurrent state follows one chain"
+        """Accepts `counts` rows of each request's path, or of its chain. It must run before the lengths advance."""
         if self.rows.uniform:
-            commit_blocks(counts, self.states, self.rows, self.journal)
+            commit_blocks(counts, self.states, self.rows, self.journal, path)
 
 
 class RecurrentCache:
-    """Holds `states` states for `slots` slots, and a journal of `rows` rows for the first `batch` and the dummy slot.
+    """Holds `states` states for `slots` slots, and a journal for steps of up to `rows` rows in all.
 
-    The scheduler always takes the lowest free slot, so it uses no more of them than requests run at once.
+    Only the first `batch` slots and the dummy slot have a backlog: the scheduler always takes the lowest free slot.
     State 0 is scratch, and belongs to every slot that was never started.
     """
 
@@ -57,22 +59,22 @@ class RecurrentCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        def storage(count: int, *sizes: int, dtype: torch.dtype = dtype) -> Tensor:
-            return torch.empty(count, layers, shape.value_heads, *sizes, dtype=dtype, device=device)
+        def storage(*sizes: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.empty(*sizes, dtype=dtype, device=device)
 
         def table(*sizes: int) -> Tensor:
             return torch.zeros(slots, *sizes, dtype=torch.int64, device=device)
 
-        matrices = storage(states, shape.value_dim, shape.key_dim, dtype=torch.float32)
-        tails = storage(states, shape.conv_size - 1, shape.head_channels)
+        def entries(*sizes: int) -> tuple[Tensor, Tensor]:
+            return storage(*sizes, shape.entry_width), storage(*sizes, shape.value_heads, dtype=torch.float32)
+
+        halves, stored = ((), dtype) if dtype == torch.float32 else ((2,), torch.int16)
+        matrices = storage(states, layers, shape.value_heads, *halves, shape.value_dim, shape.key_dim, dtype=stored)
+        tails = storage(states, layers, shape.conv_size - 1, shape.channels)
         matrices[0], tails[0] = 0, 0
-        self.states = States(matrices, tails, table(), table(), table(MARKS), table(MARKS))
-        self.journal = Journal(
-            inputs=storage(batch + 1, rows, shape.head_channels),
-            keys=storage(batch + 1, rows, shape.key_dim),
-            updates=storage(batch + 1, rows, shape.value_dim),
-            decays=storage(batch + 1, rows, dtype=torch.float32),
-        )
+        backlog = Backlog(*entries(batch + 1, layers, BACKLOG_ROWS))
+        self.states = States(shape, matrices, tails, backlog, table(), table(), table(MARKS), table(MARKS))
+        self.journal = Journal(storage(layers, rows, shape.channels), *entries(layers, rows))
 
     def start(self, slots: Tensor, states: Tensor, sources: Tensor) -> None:
         """`slots[i]` now uses `states[i]`, as a copy of `sources[i]` or as zeros where that is 0, and has no marks.
@@ -93,10 +95,8 @@ class RecurrentCache:
         self.states.mark_positions[slots, entries] = positions
         self.states.mark_states[slots, entries] = states
 
-    def view(self, rows: Rows) -> RecurrentView:
-        batch, most = len(self.journal.decays) - 1, self.journal.decays.shape[3]
-        if rows.uniform and (len(rows.slots) > batch or rows.max_rows > most):
-            raise ValueError(
-                f"{len(rows.slots)} blocks of {rows.max_rows} rows overrun a journal for {batch} of {most}"
-            )
-        return RecurrentView(self.states, self.journal, rows)
+    def view(self, rows: Rows, ancestors: Tensor | None = None) -> RecurrentView:
+        most = self.journal.decays.shape[1]
+        if rows.uniform and len(rows.slots) * rows.max_rows > most:
+            raise ValueError(f"{len(rows.slots)} blocks of {rows.max_rows} rows overrun a journal of {most} rows")
+        return RecurrentView(self.states, self.journal, rows, ancestors)

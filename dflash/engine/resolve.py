@@ -39,18 +39,13 @@ _LEAVE_IT_OFF = "leave deterministic off"
 
 # What does not work together, and the advice to give. Any other combination is supported.
 UNSUPPORTED: dict[tuple[Feature, Feature], str] = {
-    (Feature.DETERMINISTIC, Feature.TREES): "use speculation='chain'",
     (Feature.DETERMINISTIC, Feature.TENSOR_PARALLEL): _LEAVE_IT_OFF,
     (Feature.DETERMINISTIC, Feature.CONTEXT_PARALLEL): _LEAVE_IT_OFF,
-    (Feature.DETERMINISTIC, Feature.HYBRID): _LEAVE_IT_OFF,
-    (Feature.DETERMINISTIC, Feature.EXPERTS): _LEAVE_IT_OFF,
-    (Feature.DETERMINISTIC, Feature.DFLASH2): _LEAVE_IT_OFF,
     (
         Feature.DETERMINISTIC,
         Feature.VENDOR_GEMM,
     ): "it needs a CUDA device that runs the kernels, in bfloat16 or float16",
     (Feature.CONTEXT_PARALLEL, Feature.TREES): _USE_CHAINS,  # a tree's accepted rows would have to change ranks
-    (Feature.HYBRID, Feature.TREES): _USE_CHAINS,  # a recurrent state follows one chain
     (Feature.FP8_DRAFTER, Feature.NO_FP8_CORES): "leave draft_quantization at auto",
     (Feature.INT8_DRAFTER, Feature.NO_INT8_GEMM): "leave draft_quantization at auto",
 }
@@ -150,10 +145,10 @@ def _shapes(options: EngineOptions, proposer: ProposerSpec, features: set[Featur
     chain_rows = proposer.max_depth + 1
     if chain_rows == 1:
         return (PLAIN,)
-    if options.speculation == "chain" or options.deterministic:
+    if options.speculation == "chain" or (options.deterministic and Feature.TREES not in features):
         return (StepShape(chain_rows),)
     paths = sum(proposer.max_children**depth for depth in range(chain_rows))
     tree_rows = min(options.tree_size or MAX_BLOCK_SIZE, paths)
-    if options.speculation == "tree":
+    if options.speculation == "tree" or options.deterministic:
         return (StepShape(tree_rows, tree=True),)
     return adaptive_shapes(chain_rows, None if _conflict(features | {Feature.TREES}) else tree_rows)

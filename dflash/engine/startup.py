@@ -82,7 +82,7 @@ def _open(
     memory = _plan(pair, config, mesh)
     if memory.notice:
         logger.warning(memory.notice)
-    shapes = config.shapes
+    shapes = memory.config.shapes
     own_policy = policy(shapes) if policy else AdaptivePolicy(shapes, config.step_tokens, device.type == "cuda")
     if mesh.replica.alone:
         return EngineCore(pair, memory, mesh, own_policy)

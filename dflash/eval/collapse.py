@@ -65,7 +65,10 @@ def _decisive_steps(base: Run, new: Run, pairs: Pairs) -> float:
     if drafters[0] is None or drafters[0] != drafters[1]:
         return math.inf
     dtype = base.setting("hardware", "dtype")
-    exact = dtype == "float32" or all(run.setting("deterministic") for run in (base, new))
+    # Even a deterministic tree can round differently after a preemption.
+    exact = dtype == "float32" or all(
+        run.setting("deterministic") and not run.setting("tree_size") for run in (base, new)
+    )
     return _BEYOND_EXACT if exact and dtype == new.setting("hardware", "dtype") else _BEYOND_ROUNDING
 
 

@@ -31,9 +31,11 @@ def default_thinking(engine: Engine) -> bool | None:
 
 def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineOptions:
     """Turns `deterministic` on where the engine supports it without changing what is verified."""
-    if options.speculation != "chain" and spec.draft is not None:
+    wanted = replace(options, deterministic=True)
+    if spec.draft is None:
+        wanted = replace(wanted, speculation="chain", tree_size=None)
+    elif options.speculation == "auto":
         return options
-    wanted = replace(options, deterministic=True, speculation="chain", tree_size=None)
     try:
         resolve(wanted, spec.target, spec.draft, *placement(options))
     except OptionError:
@@ -43,8 +45,9 @@ def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineO
 
 def describe(engine: Engine, workload: TokenizedWorkload) -> dict[str, Any]:
     options, pair = engine.options, engine.pair
-    speculation = "chain" if options.deterministic else options.speculation
-    largest = engine.core.config.shapes[-1]
+    largest, speculation = engine.core.config.shapes[-1], options.speculation
+    if options.deterministic:
+        speculation = "tree" if largest.tree else "chain"
     template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
     return workload.settings | {
         "model": _checkpoint(pair.target_source),

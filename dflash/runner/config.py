@@ -9,8 +9,9 @@ from dflash.cache.plan import CachePlanner
 from dflash.config import EngineOptions
 from dflash.models.spec import ModelSpec
 from dflash.ops.dispatch import drafter_dtype
+from dflash.runner.graphs import buckets
 from dflash.speculation.proposer import ProposerSpec
-from dflash.speculation.shapes import StepShape
+from dflash.speculation.shapes import StepShape, shapes_at
 
 _ATTENTION_EFFICIENCY = 0.8  # its arithmetic's speed over that of the rest of a layer, on an H100
 
@@ -35,11 +36,17 @@ class ResolvedConfig:
         """The most rows that the target or the proposer writes past a request's length."""
         return max(self.step_tokens, self.shapes[-1].rows)
 
-    @property
-    def journal_bytes(self) -> int:
-        """The memory in which one request's verified rows wait to be applied to its recurrent state."""
-        delta, layers = self.target.delta, self.target.recurrent_layers
-        return delta.journal_bytes(layers, self.step_rows, self.dtype.itemsize) if delta else 0
+    def batch_rows(self, max_batch: int) -> int:
+        """Returns the most rows that a step of up to so many requests verifies."""
+        return max(bucket * shapes_at(bucket, self.shapes)[-1].rows for bucket in buckets(max_batch))
+
+    def journal_bytes(self, max_batch: int) -> int:
+        """Returns the memory in which verified rows wait to be applied to recurrent states: journal and backlogs."""
+        delta, layers, itemsize = self.target.delta, self.target.recurrent_layers, self.dtype.itemsize
+        if delta is None:
+            return 0
+        backlogs = (max_batch + 1) * delta.backlog_bytes(layers, itemsize)
+        return backlogs + delta.journal_bytes(layers, self.batch_rows(max_batch), itemsize)
 
     @property
     def break_even(self) -> float:
@@ -80,7 +87,9 @@ class ResolvedConfig:
 
     def cache_planner(self) -> CachePlanner:
         groups, positions = self.cache_groups(), self.target.max_positions
-        return CachePlanner(groups, self.options, self.step_rows, self.step_tokens, positions)
+        # A tree's rows round differently from a prefill of the same text, so a hit on an answer would change the bits.
+        caches_answers = not (self.options.deterministic and self.shapes[-1].tree)
+        return CachePlanner(groups, self.options, self.step_rows, self.step_tokens, positions, caches_answers)
 
     def limited_to(self, max_batch: int, max_prefill_tokens: int) -> "ResolvedConfig":
         return replace(self, options=replace(self.options, max_batch=max_batch, max_prefill_tokens=max_prefill_tokens))

@@ -14,6 +14,7 @@ from dflash.runner.graphs import buckets
 from dflash.runner.peaks import Peaks, estimate_peaks
 from dflash.runner.prefill import MAX_PADDED_ROWS
 from dflash.runner.runner import largest_batch
+from dflash.speculation.shapes import shapes_at
 
 CPU_CACHE_BYTES = 2 * 2**30
 GPU_CACHE_SHARE = 0.85  # of what the reserve leaves, unless the context needs more; the rest is for other engines
@@ -22,6 +23,7 @@ _LIBRARY_BYTES = 256 * 2**20  # the kernels' code, and cuBLAS's workspaces
 _BUCKET_BYTES = 48 * 2**20  # the driver's own copy of a bucket's graphs
 _SMALLEST_CHUNK = 256
 _AMPLE_CONTEXT = 32768  # memory goes to a faster proposer only where this much context is left
+_TREE_SHARE = 0.02  # of the pools' memory, which a hybrid gives for steps of more rows than its chain's
 
 
 class DoesNotFitError(OptionError):
@@ -38,7 +40,7 @@ class MemoryPlan:
 
     @property
     def journal_bytes(self) -> int:
-        return self.config.journal_bytes * (largest_batch(self.cache, self.config.options.max_batch) + 1)
+        return self.config.journal_bytes(largest_batch(self.cache, self.config.options.max_batch))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -55,8 +57,8 @@ def plan_memory(
     """Plans for `free` bytes beside the weights. Without `measure`, a GPU's peaks are estimated."""
     if config.device.type != "cuda":
         return _plan_for_cpu(config, free)
-    planner = config.cache_planner()
-    peaks = estimate_peaks(config)
+    config = _with_affordable_trees(config, free)
+    planner, peaks = config.cache_planner(), estimate_peaks(config)
     ample = _needed(config, min(planner.empty.max_seq_len, _AMPLE_CONTEXT)) / GPU_CACHE_SHARE
     if config.leaner_proposer and _room(config, free, peaks) < ample:
         config = replace(config, proposer=config.leaner_proposer, leaner_proposer=None)
@@ -81,7 +83,7 @@ def _graph_bytes(config: ResolvedConfig, peaks: Peaks) -> int:
 
 def _room(config: ResolvedConfig, free: int, peaks: Peaks) -> int:
     """Returns the bytes that are left for the pools."""
-    journal = (config.options.max_batch + 1) * config.journal_bytes
+    journal = config.journal_bytes(config.options.max_batch)
     return free - config.proposer.extra_bytes - reserve_bytes(config, peaks) - journal
 
 
@@ -92,9 +94,33 @@ def _needed(config: ResolvedConfig, context: int) -> int:
     return options.kv_cache.max_bytes or config.cache_planner().least_bytes(context, states)
 
 
+def _with_affordable_trees(config: ResolvedConfig, free: int) -> ResolvedConfig:
+    """Limits the rows of a batch under `speculation="auto"`, since a hybrid pays for each in its journal.
+
+    A full batch of chains always fits. So a smaller batch has room for larger trees, and that is where they gain most.
+    """
+    if not config.target.delta or len(config.shapes) == 1:
+        return config
+
+    def limited(rows: int) -> ResolvedConfig:
+        shapes = tuple(shape._replace(batch_rows=rows) for shape in config.shapes)
+        return replace(config, shapes=shapes_at(1, shapes))
+
+    def room(config: ResolvedConfig) -> int:
+        return _room(config, free, estimate_peaks(config))
+
+    rows, least = config.shapes[-1].batch_rows, config.options.max_batch * (config.proposer.max_depth + 1)
+    least = min(rows, max(least, config.shapes[1].rows))
+    wanted = config.options.kv_cache.max_bytes or config.cache_planner().typical_bytes() / GPU_CACHE_SHARE
+    enough = min(wanted, max(0, (1 - _TREE_SHARE) * room(limited(least))))
+    while rows > least and room(limited(rows)) < enough:
+        rows = max(least, rows // 2)
+    return limited(rows)
+
+
 def _plan_for_gpu(given: ResolvedConfig, free: int, peaks_of: Callable[[ResolvedConfig], Peaks]) -> MemoryPlan:
     """Takes the longest context goal that can be reached, with the least concessions that reach it."""
-    candidates = list(_concessions(given))
+    candidates = [_with_affordable_trees(config, free) for config in _concessions(given)]
 
     @cache
     def peaks(number: int) -> Peaks:

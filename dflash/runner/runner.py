@@ -54,7 +54,7 @@ def build_step(
     history = kv_cache.new_token_history() if config.proposer.needs_history(config.shapes) else None
     recurrent = None
     if spec.delta and plan.recurrent:
-        sizes = spec.recurrent_layers, plan.recurrent.pages, slots, largest_bucket, plan.step_rows
+        sizes = spec.recurrent_layers, plan.recurrent.pages, slots, largest_bucket, config.batch_rows(largest_bucket)
         recurrent = RecurrentCache(spec.delta, *sizes, pair.dtype, device)
     max_rows = max(bucket * shapes_at(bucket, config.shapes)[-1].rows for bucket in buckets(largest_bucket))
     step = ModelStep(

@@ -86,7 +86,7 @@ class ModelStep:
         """Runs the target. Its K/V land past the requests' lengths, so nothing is kept until the commit."""
         view = self.kv_cache.view(batch, tree.mask if tree else Mask())
         if self.recurrent:
-            view = replace(view, recurrent=self.recurrent.view(view.rows))
+            view = replace(view, recurrent=self.recurrent.view(view.rows, view.mask.ancestors))
         positions = tree.positions(view.positions) if tree else view.positions
         wanted = None if batch.uniform or all_rows else WantedRows(batch.starts[1:] - 1, view.of_last_rows(), view)
         hidden, features = self.target(tokens, positions, view, self.taps, wanted)

@@ -102,8 +102,8 @@ class KVCacheManager:
         All of the request's scheduled passes must have been launched.
         """
         held, cached = self.held[request], request.length - request.unfilled
-        full = cached // self.plan.page_size
-        request.settle_at = (full + 1) * self.plan.page_size
+        full = self.plan.cacheable(cached, len(request.prompt)) // self.plan.page_size
+        request.settle_at = (cached // self.plan.page_size + 1) * self.plan.page_size
         if full > request.published_pages and (keys := self._keys(request, full)):
             for own in held:
                 for number in range(max(own.first, request.published_pages), full):

@@ -61,18 +61,20 @@ class Snapshots:
             self._pool.give_back([mark.state])
         held = self._held[request] = _HeldStates(request.slot, self._pool.take(1)[0])
         if request.shares_pages(self._plan.prefix_caching):
-            size, length = self._plan.page_size, request.length
+            size, length = self._plan.page_size, self._plan.cacheable(request.length, len(request.prompt))
+            branch = min(branch, length // size)
             for pages in dict.fromkeys(((length - 1) // size, (length - _TEMPLATE_TAIL) // size, branch)):
                 if pages > hit and self._pool.free:
                     self._mark(held, pages * size, output)
-            self.look_ahead(request, length - 1, length + self._plan.step_tokens, output)
+            self.look_ahead(request, request.length - 1, request.length + self._plan.step_tokens, output)
         return held.state, snapshot
 
     def look_ahead(self, request: Request, after: int, until: int, output: SchedulerOutput) -> None:
         """Marks the answer between two positions. The device's length must not be above `after`."""
         held = self._held[request]
         first = (max(after, held.marked) // self._stride + 1) * self._stride
-        for position in range(first, min(until, request.max_length) + 1, self._stride):
+        last = self._plan.cacheable(min(until, request.max_length), len(request.prompt))
+        for position in range(first, last + 1, self._stride):
             # Unlike a prompt's, most of these are soon replaced: they do not evict the newest snapshots.
             if self._snapshots_answer(request) and self._pool.free > min(self._pool.evictable, 2 * len(self._held)):
                 self._mark(held, position, output)

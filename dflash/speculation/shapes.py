@@ -11,6 +11,7 @@ _MAX_TREE_ROWS = 2048  # in a batch; it bounds a step's memory
 class StepShape(NamedTuple):
     rows: int  # the anchor included; with 1, speculation is off
     tree: bool = False
+    batch_rows: int = _MAX_TREE_ROWS  # the policy chooses it only where the whole batch has no more rows
 
 
 PLAIN = StepShape(1)
@@ -26,4 +27,4 @@ def adaptive_shapes(chain_rows: int, tree_rows: int | None) -> tuple[StepShape, 
 
 def shapes_at(batch: int, shapes: tuple[StepShape, ...]) -> tuple[StepShape, ...]:
     """Returns the first of `shapes`, as far as a batch of this size may use them."""
-    return shapes[:1] + tuple(shape for shape in shapes[1:] if not shape.tree or shape.rows * batch <= _MAX_TREE_ROWS)
+    return shapes[:1] + tuple(shape for shape in shapes[1:] if not shape.tree or shape.rows * batch <= shape.batch_rows)

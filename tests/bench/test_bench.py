@@ -136,11 +136,11 @@ def test_the_floor_counts_the_experts_touched_and_the_recurrent_state(bench, tmp
     assert one["experts_touched"] == 2 < many["experts_touched"] <= 5
     # Two recurrent layers, one with attention, three routers with shared experts, and the head.
     always = 4 * 32 * (2 * (68 + 16) + (192 + 64) + 3 * (6 + 3 * 24) + 6)
-    expert, state, kv = 4 * 3 * 16 * 32, 4 * 2 * 2 * (8 * 16 + 3 * 40), 4 * 2 * 32
+    expert, state, kv = 4 * 3 * 16 * 32, 4 * 2 * (2 * 8 * 16 + 3 * 48), 4 * 2 * 32
     for r in (one, many):
         floor = always + 3 * r["experts_touched"] * expert + r["batch"] * (state + 10 * kv)
         assert r["floor_ms"] == pytest.approx(floor / 1e3, rel=5e-3)
-    assert one["recurrent_bytes"] == state + 4 * 2 * 2 * (40 + 16 + 8 + 1)
+    assert one["recurrent_bytes"] == state + 4 * 2 * (32 * (32 + 2) + (48 + 32 + 2))
     assert out.splitlines()[1].endswith("experts touched  recurrent MiB")
 
 

@@ -34,7 +34,7 @@ def shares(lines):
 
 
 def test_the_figures_of_qwen3_5_4b(plan):
-    code, lines = plan("--max-batch", 2, "--max-seq-len", 1008, "--no-prefix-caching")
+    code, lines = plan("--max-batch", 2, "--max-seq-len", 1008, "--no-prefix-caching", "--speculation", "chain")
     assert code == 0
     (reserve, unit), total = lines.pop(9).split()[1:3], lines.pop(9).split()
     assert (unit, total[2:]) == ("GiB", ["GiB", "of", "80.00", "GiB"])
@@ -43,11 +43,12 @@ def test_the_figures_of_qwen3_5_4b(plan):
         "target weights 7.83 GiB",  # 4,205,751,296 parameters
         "drafter weights 1.24 GiB",  # 634,425,856, and a second copy of 6 layers' K and V weights, 2,048 x 2,560 each
         # A request takes 1,008 + 16 rows, or 64 pages; with the scratch page, a pool has 129.
-        "target pool 64.50 MiB 24.6% 2,048 tokens of 32.00 KiB",  # 8 layers x 2 x 4 heads x 256 x 2 bytes
+        "target pool 64.50 MiB 24.8% 2,048 tokens of 32.00 KiB",  # 8 layers x 2 x 4 heads x 256 x 2 bytes
         "draft pool 8.06 MiB 3.1% 2,048 tokens of 4.00 KiB",  # 1 x 2 x 8 x 128 x 2
-        "draft_window pool 40.31 MiB 15.4% 2,048 tokens of 20.00 KiB",  # 5 x 2 x 8 x 128 x 2
-        "recurrent pool 149.06 MiB 56.9% 2 states of 49.69 MiB",  # 24 layers x 32 heads x (128 x 128 x 4 + 3 x 384 x 2)
-        "recurrent journal 45.14 MiB",  # 2 slots and the dummy x 24 x 32 x 16 rows x (640 x 2 + 4)
+        "draft_window pool 40.31 MiB 15.5% 2,048 tokens of 20.00 KiB",  # 5 x 2 x 8 x 128 x 2
+        "recurrent pool 147.38 MiB 56.6% 2 states of 49.12 MiB",  # 24 layers x (32 x 128 x 128 x 4 + 3 x 8,192 x 2)
+        # 24 x 32 rows x (14,336 x 2 + 32 x 4); for 2 slots and the dummy, a backlog of 24 x 32 x (6,144 x 2 + 32 x 4)
+        "recurrent journal 48.38 MiB for steps of up to 32 rows",
         "",
         "Requests that fit at once (max_batch is 2):",
         "2 of 1,008 tokens",
@@ -64,7 +65,7 @@ def test_pool_ratio_from_a_flag_and_from_yaml_overrides_avg_seq_len(plan, tmp_pa
 
 def test_avg_seq_len_from_a_flag_and_from_yaml_sizes_the_pools(plan, tmp_path):
     (config := tmp_path / "plan.yaml").write_text("kv_cache:\n  avg_seq_len: 496\n")
-    sizes = "--max-seq-len", 4080, "--max-batch", 9
+    sizes = "--max-seq-len", 4080, "--max-batch", 9, "--speculation", "chain"
     _, lines = plan("--avg-seq-len", 496, *sizes)
     assert "8,192 tokens of 32.00 KiB" in lines[4]  # one request of 4,096 rows and eight of 512
     assert lines[-2:] == ["16 of 496 tokens", "2 of 4,080 tokens"]
@@ -103,7 +104,7 @@ def test_the_plan_is_what_an_engine_allocates(tmp_path, cache):
         states.matrices.nbytes + states.tails.nbytes
     ]
     assert [pool.bytes for pool in size.plan().cache.pools] == allocated
-    assert size.plan().journal_bytes == sum(part.nbytes for part in step.recurrent.journal)
+    assert size.plan().journal_bytes == sum(part.nbytes for part in (*step.recurrent.journal, *states.backlog))
     assert size.target_bytes == sum(weight.nbytes for weight in engine.pair.target.parameters())
     drafter = engine.pair.drafter
     assert size.drafter_bytes == sum(w.nbytes for w in (*drafter.parameters(), drafter.context_projection()[0]))

@@ -61,16 +61,17 @@ def test_two_features_resolve_or_are_refused_by_both_names(resolved, features):
 def test_auto_uses_trees_only_where_they_are_supported(resolved):
     assert resolved().shapes[-1] == StepShape(64, tree=True)
     assert resolved(Feature.DETERMINISTIC).shapes == (StepShape(4),)
-    for feature in (Feature.HYBRID, Feature.CONTEXT_PARALLEL):
-        assert resolved(feature).shapes == (StepShape(1), StepShape(2), StepShape(4))
+    assert resolved(Feature.DETERMINISTIC, Feature.TREES).shapes == (StepShape(64, tree=True),)
+    assert resolved(Feature.HYBRID).shapes == resolved().shapes
+    assert resolved(Feature.CONTEXT_PARALLEL).shapes == (StepShape(1), StepShape(2), StepShape(4))
 
 
 def test_an_engine_refuses_before_it_loads(pair, monkeypatch):
     monkeypatch.setattr(PairSpec, "build", lambda *_: pytest.fail("the weights were loaded"))
     with pytest.raises(OptionError, match="needs a CUDA device"):
         pair.engine(deterministic=True)
-    with pytest.raises(OptionError, match="deterministic=True is not supported with trees"):
-        pair.engine(deterministic=True, speculation="tree")
+    with pytest.raises(OptionError, match="context_parallel is not supported with trees"):
+        pair.engine(context_parallel=2, speculation="tree")
 
 
 def test_the_docs_show_the_table():

@@ -29,6 +29,12 @@ def test_it_accepts_above_2_and_each_padded_request_equals_solo(hybrid_target, d
         assert traces(padded) == alone[first:] + alone[:first]
 
 
+def test_a_tree_accepts_a_quarter_more_than_the_chain(hybrid_pair):
+    runs = [evaluate(hybrid_pair.engine(speculation=kind), trained_prompts(8, 5), PARAMS) for kind in ("chain", "tree")]
+    chain, tree = (summarize(run).acceptance_length for run in runs)
+    assert tree >= 1.25 * chain
+
+
 def test_the_qwen_gate_runs_three_requests_padded_to_four_on_the_published_pair():
     gate = read_config(GATE, GATE_FLAGS + EVAL_FLAGS)
     assert known.by_target(gate["model"]).drafter == gate["draft"]

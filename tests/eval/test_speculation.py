@@ -37,8 +37,7 @@ def test_a_run_records_the_tree_size_that_was_used(pair, tmp_path):
         compare(runs[0], runs[2])
     assert len(summarize(runs[0]).reach) == 3
     assert "tree, 64 rows; 63.0 drafts checked a step" in render_report(runs[0])
-    hybrid = families.write_pair(tmp_path, "qwen3_5").engine(speculation="auto")
-    assert evaluate(hybrid, TEXTS, SHORT).settings["tree_size"] is None
+    assert evaluate(pair.engine(), TEXTS, SHORT).settings["tree_size"] is None
 
 
 def test_steps_in_which_speculation_is_off_are_counted_and_marked(pair, tmp_path):
@@ -83,7 +82,7 @@ def test_a_multimodal_targets_hash_ignores_how_its_text_config_was_saved(tmp_pat
         ("check", "", [], True),
         ("check", "", ["--no-deterministic"], False),
         ("check", "deterministic: false", [], False),
-        ("check", "", ["--speculation", "tree"], False),
+        ("check", "", ["--speculation", "tree"], True),
         ("check", "", ["--speculation", "auto"], False),
         ("eval", "", [], False),
         ("eval", "baseline: absent.json", [], True),
@@ -108,9 +107,12 @@ def test_deterministic_is_turned_on_only_where_it_is_supported(pair, tmp_path, r
     assert chosen(pair.target, pair.draft) == options
     request.getfixturevalue("same_bits_anywhere")
     assert chosen(pair.target, pair.draft) == replace(options, deterministic=True)
-    assert chosen(pair.target, tiny.write_drafter(tmp_path / "second", pair.target, **DFLASH2)) == options
-    for kind in ("qwen3_5", "qwen3_moe"):
-        assert chosen(**vars(families.write_pair(tmp_path / kind, kind))) == options
+    assert chosen(pair.target, tiny.write_drafter(tmp_path / "second", pair.target, **DFLASH2)).deterministic
+    assert chosen(**vars(families.write_pair(tmp_path / "hybrid", "qwen3_5_moe"))).deterministic
+    options = replace(options, speculation="tree", tree_size=8)
+    assert chosen(pair.target, pair.draft) == replace(options, deterministic=True)
+    options = replace(options, speculation="auto")
+    assert chosen(pair.target, pair.draft) == options
 
 
 @pytest.mark.gpu

@@ -35,6 +35,7 @@ CASES = [
     case("dense", tensor=2, speculation="tree"),
     case("dense", context=2, interleave=2, draft_quantization="fp8"),
     case("second", tensor=2, speculation="tree"),
+    case("hybrid", tensor=2, speculation="tree"),
     case("dense", context=2, interleave=1),
     case("dense", context=2, interleave=4),
     case("hybrid", context=2, interleave=2),

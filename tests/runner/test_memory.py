@@ -15,6 +15,7 @@ from dflash.engine.resolve import resolve
 from dflash.parallel.mesh import SINGLE
 from dflash.runner.memory import plan_memory
 from dflash.runner.peaks import Peaks, estimate_peaks, measure_peaks
+from dflash.speculation.shapes import shapes_at
 
 GIB = 2**30
 
@@ -97,6 +98,21 @@ def test_the_drafter_is_quantised_under_auto_where_memory_is_ample(monkeypatch, 
     monkeypatch.setattr("dflash.engine.resolve.has_fp8", lambda device: True)
     memory, unused = planned("qwen3-4b", gib, **options)
     assert (memory.config.proposer.fp8, unused >= 0) == (fp8, True)
+
+
+@pytest.mark.parametrize(("shape", "gib"), [("qwen3.5-4b", 11.5), ("qwen3.5-4b", 22.5), ("qwen3.5-9b", 22.5)])
+def test_a_hybrids_trees_do_not_cost_it_its_context(shape, gib):
+    (auto, unused), (chain, _) = (
+        planned(shape, gib, speculation=kind, draft_quantization=None) for kind in ("auto", "chain")
+    )
+    assert auto.cache.max_seq_len >= 0.98 * chain.cache.max_seq_len
+    assert (auto.config.options.max_batch, unused >= 0) == (chain.config.options.max_batch, True)
+    assert shapes_at(1, auto.config.shapes)[-1][:2] == (64, True)
+
+
+def test_a_hybrid_with_ample_memory_has_a_journal_for_a_batch_of_trees():
+    assert [planned("qwen3.5-4b", gib)[0].config.batch_rows(8) for gib in (22.5, 140)] == [8 * 16, 8 * 64]
+    assert planned("qwen3.5-4b", 22.5, speculation="tree")[0].config.batch_rows(8) == 8 * 64
 
 
 def test_a_short_context_can_be_asked_for():

@@ -5,7 +5,7 @@ from itertools import pairwise, product
 import pytest
 import torch
 
-from dflash import KvCacheConfig, OptionError, SamplingParams
+from dflash import KvCacheConfig, SamplingParams
 from dflash.cache.paged import PagedCache
 from dflash.ops.bigram_bonus import BONUS, DEPTH_PENALTY
 from dflash.speculation.dflash import DFlashProposer
@@ -154,8 +154,3 @@ def test_a_drafter_of_nan_under_a_tree_is_counted(pair):
 def test_a_tree_is_no_larger_than_its_paths(pair):
     (out,) = pair.engine(speculation="tree", block_size=2).generate(PROMPTS[:1], SamplingParams(max_tokens=21))
     assert (trace(out), out.drafted) == ((plain(pair.target, PROMPTS[0], 21), [2] * 10), [6] * 10)
-
-
-def test_recurrent_layers_refuse_trees(hybrid_pair):
-    with pytest.raises(OptionError, match="recurrent layers is not supported with trees"):
-        hybrid_pair.engine(speculation="tree")

@@ -41,7 +41,8 @@ def plan(given: Given) -> int:
         if pool.group.is_paged:
             held = f"{(pool.pages - 1) * cache.page_size:,} tokens of {_size(pool.page_bytes // cache.page_size)}"
         rows.append((f"{pool.name} pool", pool.bytes, f"{pool.bytes / cache.bytes:6.1%}  {held}"))
-    rows.append(("recurrent journal", memory.journal_bytes, ""))
+    step_rows = memory.config.batch_rows(memory.config.options.max_batch)
+    rows.append(("recurrent journal", memory.journal_bytes, f"for steps of up to {step_rows:,} rows"))
     rows.append(("reserve", memory.reserve_bytes, "for activations, logits and CUDA graphs"))
     _print_table(f"{title}; max_seq_len {cache.max_seq_len:,}", rows, size.device_bytes)
     if memory.notice:
