@@ -1,6 +1,7 @@
 """Counts the gate's alarms on a sound engine, with shuffled prompts and varied batch sizes.
 
     python scripts/false_alarms.py --model MODEL --draft DRAFT --prompts gsm8k --out FOLDER
+    python scripts/false_alarms.py --small-pair hybrid --out FOLDER
 
 The runs are saved as lines of `runs-N.jsonl`, the baseline first. Each line is a run file by itself.
 """
@@ -8,8 +9,13 @@ The runs are saved as lines of `runs-N.jsonl`, the baseline first. Each line is 
 import argparse
 import json
 import random
+import sys
 from dataclasses import replace
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # `small_pairs` adds the checkout, which needs no installing
+
+from small_pairs import KINDS, small_pair
 
 from dflash import Engine, SamplingParams
 from dflash.cli.script import run_script
@@ -35,6 +41,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, help="default: as in dflash check")
     parser.add_argument("--prompts", help="default: the built-in set")
+    parser.add_argument("--small-pair", choices=KINDS, help="in place of the models and prompts, a pair trained now")
+    parser.add_argument("--speculation", choices=["chain", "tree"], default="chain")
     parser.add_argument("--limit", type=int, default=64)
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--runs", type=int, default=20)
@@ -62,8 +70,10 @@ def margins(baseline: Run, run: Run) -> str:
 
 def main() -> int:
     given = arguments()
+    if given.small_pair:
+        given.model, given.draft, given.prompts = small_pair(given.small_pair)
     prompts, params = load_prompts(given.prompts, limit=given.limit), SamplingParams(max_tokens=given.max_tokens)
-    options = EngineOptions(given.model, given.draft, given.device, given.dtype, speculation="chain")
+    options = EngineOptions(given.model, given.draft, given.device, given.dtype, speculation=given.speculation)
     spec = PairSpec.read(options.model, options.draft)
     if given.deterministic is None:
         options = deterministic_if_possible(options, spec)
