@@ -16,6 +16,7 @@ from dflash.errors import OptionError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_BATCH = 4096
+MTP = "mtp"  # as `draft`, it stands for the target's own head for multi-token prediction
 MAX_RANKS = 1024
 MAX_BLOCK_SIZE = 64  # a row's ancestors are the bits of one 64-bit word
 _MAX_PAGE = 65536
@@ -96,6 +97,11 @@ def _dtype(name: str, value: Any) -> str:
     return checks.choice(name, str(value).removeprefix("torch."), ("auto", "float32", "bfloat16", "float16"))
 
 
+def means_mtp(draft: str | None) -> bool:
+    """A drafter's folder of that name goes first."""
+    return draft == MTP and not os.path.isfile(os.path.join(MTP, "config.json"))
+
+
 def _kv_cache(name: str, value: Any) -> KvCacheConfig:
     if not isinstance(value, KvCacheConfig):
         raise OptionError(f"{name} must be a KvCacheConfig, not {value!r}")
@@ -111,7 +117,7 @@ class EngineOptions:
     )
     draft: str | None = option(
         "auto",
-        "The drafter: a hub id, a folder, or auto (default).",
+        "The drafter: a hub id, a folder, mtp (the target's own head), or auto (default).",
         _location,
         is_location=True,
         none_help="Decode plainly.",

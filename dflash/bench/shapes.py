@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dflash import checks
+from dflash.models.drafters.mtp import mtp_spec
 from dflash.models.drafters.spec import ARCHITECTURE, draft_spec
 from dflash.models.pair import PairSpec
 from dflash.models.spec import target_spec
@@ -154,10 +155,15 @@ def shape_configs(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
     return target | widths, draft | widths | {"num_target_layers": target["num_hidden_layers"]}
 
 
-def shape_spec(name: str, drafter: bool = True, quantization: str | None = None) -> PairSpec:
-    """With `quantization`, the layers' large matrices have that format, and the head stays as it is."""
+def shape_spec(name: str, drafter: bool = True, quantization: str | None = None, mtp: bool = False) -> PairSpec:
+    """With `quantization`, the layers' large matrices have that format, and the head stays as it is.
+
+    With `mtp`, the target's MTP head drafts.
+    """
     target_config, draft_config = shape_configs(name)
     if quantization is not None:
         target_config["quantization_config"] = FORMATS[checks.choice("quantization", quantization, FORMATS)]
     target = target_spec(target_config, name)
+    if mtp:
+        return PairSpec(target, mtp_spec(target_config, target, name))
     return PairSpec(target, draft_spec(draft_config, target, name) if drafter else None)

@@ -13,9 +13,9 @@ import torch
 
 from dflash import checks
 from dflash.bench.latency import cold_first_token_seconds
-from dflash.bench.limits import cache_bytes, products_seconds, read_bandwidth, step_bytes
+from dflash.bench.limits import cache_bytes, mtp_weights, products_seconds, read_bandwidth, step_bytes
 from dflash.bench.shapes import shape_spec
-from dflash.config import MAX_BATCH, EngineOptions
+from dflash.config import MAX_BATCH, EngineOptions, means_mtp
 from dflash.engine.engine import Engine
 from dflash.engine.outputs import require_no_error
 from dflash.errors import OptionError
@@ -70,7 +70,7 @@ def time_steps(
     if shape is None:
         spec = PairSpec.from_options(replace(options, quantization=quantization or options.quantization))
     else:
-        spec = shape_spec(shape, options.draft is not None, quantization).under(options)
+        spec = shape_spec(shape, options.draft is not None, quantization, means_mtp(options.draft)).under(options)
     block = (options.block_size or spec.draft.block_size) if spec.draft else 1
     needed = max(contexts) + _room(options, max(batches), max(contexts), steps, block)
     if options.max_seq_len is None and needed > spec.target.max_positions:
@@ -115,9 +115,10 @@ def _time(
             engine.abort(number)
         first_token = 1e3 * cold_first_token_seconds(engine, context, params) if batch == 1 else None
     touched = _experts_touched(pair, sized, prompts, params, steps)
-    each_request = cache_bytes(pair, context, options.context_parallel, options.kv_cache.dtype == "fp8")
+    passes = min(block, rows) - 1 if mtp_weights(pair) else 1  # of the drafter
+    each_request = cache_bytes(pair, context, options.context_parallel, options.kv_cache.dtype == "fp8", passes)
     floor_bytes = step_bytes(pair, touched) + batch * each_request
-    floor_bytes -= fp8_bytes * (itemsize - 1)
+    floor_bytes += passes * (sum(weight.nbytes for weight in mtp_weights(pair)) - fp8_bytes * (itemsize - 1))
     recurrent = None
     if delta := spec.delta:
         layers = spec.recurrent_layers
@@ -133,7 +134,7 @@ def _time(
         step_ms_p90=1e3 * sorted(seconds)[len(seconds) * 9 // 10],
         floor_ms=1e3 * floor_bytes / bandwidth,
         # As many repeats as steps: under a long load, a GPU lowers its clock.
-        products_ms=1e3 * products_seconds(pair, batch * rows, touched, steps),
+        products_ms=1e3 * products_seconds(pair, batch * rows, touched, steps, [batch] * passes),
         bandwidth_gb_s=bandwidth / 1e9,
         overhead_bytes=overhead,
         experts_touched=touched or None,

@@ -28,7 +28,7 @@ class CacheGroup:
     head_dim: int = 0
     window: int | None = None
     ranks: int = 1  # context-parallel ranks, which each hold a part of the tokens
-    state_bytes: int = 0  # of a recurrent group
+    state_bytes: int = 0  # of a recurrent group's state, or of one that a proposer keeps for each page
     fp8: bool = False  # K/V are stored in FP8, and `dtype` is that of the queries and results
 
     @property
@@ -40,4 +40,4 @@ class CacheGroup:
         if not self.is_paged:
             return self.state_bytes
         item_bytes = 1 if self.fp8 else ITEM_BYTES[self.dtype]
-        return tokens // self.ranks * self.layers * 2 * self.kv_heads * self.head_dim * item_bytes
+        return tokens // self.ranks * self.layers * 2 * self.kv_heads * self.head_dim * item_bytes + self.state_bytes

@@ -9,6 +9,7 @@ from dflash import checks
 from dflash.config import EngineOptions
 from dflash.engine.resolve import check_options, resolve
 from dflash.errors import OptionError
+from dflash.models.drafters.dflash import Drafter
 from dflash.models.loading.checkpoint import in_dtype
 from dflash.models.pair import PairSpec, placement
 from dflash.parallel.group import Group
@@ -51,7 +52,9 @@ def footprint(options: EngineOptions, gpu_bytes: int | None = None, spec: PairSp
     part = spec.part(options.tensor_parallel)
     config = resolve(options, part.target, part.draft, dtype, device)
     target, drafter = spec.on_meta(Group(options.tensor_parallel))
-    drafter_bytes = _bytes(in_dtype(drafter, dtype)) + drafter.context_projection()[0].nbytes if drafter else 0
+    drafter_bytes = _bytes(in_dtype(drafter, dtype)) if drafter else 0
+    if isinstance(drafter, Drafter):
+        drafter_bytes += drafter.context_projection()[0].nbytes
     is_crowded = spec.is_crowded(dtype, device, Group(options.tensor_parallel), memory)
     host_bytes = _bytes(in_dtype(target.embed_tokens, dtype)) if is_crowded else 0
     return Footprint(config, memory, _bytes(in_dtype(target, dtype)) - host_bytes, drafter_bytes, host_bytes)

@@ -7,12 +7,14 @@ import torch
 
 from dflash.config import MAX_BLOCK_SIZE, EngineOptions
 from dflash.errors import OptionError
+from dflash.models.drafters.mtp import MtpSpec
 from dflash.models.drafters.spec import DraftSpec
 from dflash.models.spec import ModelSpec
 from dflash.ops.dispatch import can_be_batch_invariant, has_fp8
 from dflash.ops.int8 import has_int8
 from dflash.runner.config import ResolvedConfig
 from dflash.speculation.dflash import DFlashProposerSpec
+from dflash.speculation.mtp import MtpProposerSpec
 from dflash.speculation.proposer import NULL_PROPOSER, ProposerSpec
 from dflash.speculation.shapes import PLAIN, StepShape, adaptive_shapes
 
@@ -95,7 +97,10 @@ def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpe
     if draft is None:
         return NULL_PROPOSER
     block_size, kind = options.block_size or draft.block_size, options.draft_quantization
-    return DFlashProposerSpec(draft, block_size, kind == "fp8", options.tensor_parallel, int8=kind == "int8")
+    spec = DFlashProposerSpec(draft, block_size, kind == "fp8", options.tensor_parallel, int8=kind == "int8")
+    if isinstance(draft, MtpSpec):
+        return MtpProposerSpec(**vars(spec), copies_layer=not (draft.stack.quantization or options.quantization))
+    return spec
 
 
 def _has_quantised_head(target: ModelSpec) -> bool:

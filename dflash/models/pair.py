@@ -6,15 +6,18 @@ from functools import cache
 
 import psutil
 import torch
+from torch import nn
 
-from dflash.config import EngineOptions
+from dflash.config import EngineOptions, means_mtp
 from dflash.errors import CheckpointError, OptionError
 from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.mtp import MtpHead, mtp_spec
 from dflash.models.drafters.spec import DraftSpec, draft_spec
 from dflash.models.linear import Linear
 from dflash.models.loading.checkpoint import in_dtype, load_weights, random_weights, stored_tensors
 from dflash.models.loading.even_routing import even_out_routing
 from dflash.models.loading.lora import Adapter
+from dflash.models.loading.mtp_source import MtpSource
 from dflash.models.loading.slices import Shard
 from dflash.models.loading.source import Source
 from dflash.models.loading.target_source import AdaptedSource, known_pair, open_target
@@ -36,7 +39,7 @@ from dflash.parallel.world import own_gpu
 @dataclass(frozen=True)
 class Pair:
     target: Target
-    drafter: Drafter | None
+    drafter: Drafter | MtpHead | None
     tokenizer: Tokenizer
     ranks: Group = ALONE  # among which the weights are divided; the models' specs are those of this rank's part
     target_source: Source | None = None
@@ -94,6 +97,16 @@ class PairSpec:
                 lora.check(stored_tensors(Target(target), each_expert=True))
         if draft is None:
             return cls(target, None, source, None, base, edited)
+        if means_mtp(draft):
+            if draft_revision is not None:
+                raise OptionError("the MTP head is part of the target, which revision pins; leave out draft_revision")
+            head, files = mtp_spec(source.json("config.json"), target, source.label), MtpSource(source)
+            if not files.files:
+                raise CheckpointError(
+                    f"{source.label} has no MTP head: none of its tensors is named mtp.*. `transformers` drops them "
+                    "when it saves a model; use another draft (--draft), or copy them over from the base"
+                )
+            return cls(target, head, source, files, base, edited)
         if draft == "auto":
             if (published := known_pair(source)) is None:
                 raise OptionError(
@@ -108,12 +121,18 @@ class PairSpec:
         """The shapes on each of so many tensor-parallel ranks."""
         return replace(self, target=target_part(self.target, ranks), draft=self.draft and draft_part(self.draft, ranks))
 
-    def on_meta(self, ranks: Group = ALONE) -> tuple[Target, Drafter | None]:
+    def on_meta(self, ranks: Group = ALONE) -> tuple[Target, Drafter | MtpHead | None]:
         """The models without storage, or this rank's part of them, in the formats that the config foretells."""
         target, drafter = self._plain(ranks)
         if self.target.quantization or self.quantization:
-            quantize_modules(target, self._foretold(), ranks.size)
+            self._quantize(target, drafter, ranks)
         return target, drafter
+
+    def _quantize(self, target: Target, drafter: nn.Module | None, ranks: Group, fp8_cores: bool = False) -> None:
+        """An MTP head is stored as its target is, and a drafter never is."""
+        for module in (target, drafter):
+            if isinstance(module, Target | MtpHead):
+                quantize_modules(module, self._foretold(), ranks.size, fp8_cores)
 
     def is_crowded(self, dtype: torch.dtype, device: torch.device, ranks: Group, free: int | None = None) -> bool:
         """Tells whether the target's embedding is to stay in the host's memory, on a GPU with `free` bytes."""
@@ -136,15 +155,14 @@ class PairSpec:
 
         return scheme_of
 
-    def _plain(self, ranks: Group = ALONE) -> tuple[Target, Drafter | None]:
+    def _plain(self, ranks: Group = ALONE) -> tuple[Target, Drafter | MtpHead | None]:
         with torch.device("meta"):
-            if ranks.alone:
-                return Target(self.target), Drafter(self.draft) if self.draft else None
-            return ShardedTarget(self.target, ranks), sharded_drafter(self.draft, ranks) if self.draft else None
+            target = Target(self.target) if ranks.alone else ShardedTarget(self.target, ranks)
+            return target, sharded_drafter(self.draft, ranks) if self.draft else None
 
     def build(self, dtype: torch.dtype, device: torch.device, ranks: Group = ALONE) -> Pair:
         tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
-        stored = replace(self, draft=self._draft_as_stored())
+        stored = replace(self, draft=self.draft and as_stored(self.draft, self.draft_source))
         if device.type == "cpu":
             _check_memory(dtype, *stored.on_meta(ranks))
         target, drafter = stored._plain(ranks)
@@ -152,7 +170,7 @@ class PairSpec:
         if stored.is_crowded(dtype, device, ranks):
             move_embedding_to_host(target)
         if not self.target_source:
-            quantize_modules(target, self._foretold(), ranks.size, uses_fp8_cores(dtype, device))
+            self._quantize(target, drafter, ranks, uses_fp8_cores(dtype, device))
         # The drafter is small, so its faults show before the target has been loaded.
         for seed, (module, source) in enumerate(((drafter, self.draft_source), (target, self.target_source))):
             own = drafter_dtype(dtype, device) if module is drafter else dtype
@@ -165,32 +183,34 @@ class PairSpec:
                 load_weights(module, source, own, device, shard, adapter, self.quantization == "fp8")
             elif module:
                 random_weights(module, own, device, seed)
-            if module is drafter and drafter and source:
-                _check_token_maps(drafter, source.label)
+            if isinstance(module, Drafter) and source:
+                check_token_maps(module, source.label)
         if self.target.experts and not self.target_source:
             even_out_routing(target, drafter)
-        if drafter:
+        if isinstance(drafter, Drafter):
             drafter.freeze()
+        elif drafter:
+            drafter.requires_grad_(False)
         if device.type == "cpu":
             _pack(target, drafter)
         sources = self.target_source, self.draft_source
         return Pair(target.requires_grad_(False), drafter, tokenizer, ranks, *sources, self.quantization)
 
-    def _draft_as_stored(self) -> DraftSpec | None:
-        """Beside a head of its own, the config does not tell whether a drafter stores an embedding or spare maps."""
-        draft = self.draft
-        if not (draft and draft.head_size and self.draft_source):
-            return draft
-        names = self.draft_source.tensor_names()
-        maps = draft.token_maps or tuple(name for name in ("d2t", "t2d") if name in names)
-        return replace(draft, own_embedding="embed_tokens.weight" in names, token_maps=maps)
+
+def as_stored(draft: DraftSpec, source: Source | None) -> DraftSpec:
+    """Beside a head of its own, the config does not tell whether a drafter stores an embedding or spare maps."""
+    if not (draft.head_size and source):
+        return draft
+    names = source.tensor_names()
+    maps = draft.token_maps or tuple(name for name in ("d2t", "t2d") if name in names)
+    return replace(draft, own_embedding="embed_tokens.weight" in names, token_maps=maps)
 
 
-def _weight_bytes(dtype: torch.dtype, *models: Target | Drafter | None) -> int:
+def _weight_bytes(dtype: torch.dtype, *models: nn.Module | None) -> int:
     return sum(weight.nbytes for model in filter(None, models) for weight in in_dtype(model, dtype).parameters())
 
 
-def _check_memory(dtype: torch.dtype, *models: Target | Drafter | None) -> None:
+def _check_memory(dtype: torch.dtype, *models: nn.Module | None) -> None:
     """A GPU raises an error when it is full, where the system would kill the process."""
     needed = _weight_bytes(dtype, *models)
     if needed > (memory := psutil.virtual_memory().total):
@@ -200,20 +220,22 @@ def _check_memory(dtype: torch.dtype, *models: Target | Drafter | None) -> None:
         )
 
 
-def _pack(target: Target, drafter: Drafter | None) -> None:
+def _pack(target: Target, drafter: nn.Module | None) -> None:
     """The copies may take half of the memory that is left."""
-    quantised = [module for module in target.modules() if isinstance(module, QuantWeight)]
-    spare_bytes = keep_dequantized(quantised, target.dtype, psutil.virtual_memory().available // 2)
+    spare_bytes = psutil.virtual_memory().available // 2
+    for model, dtype in ((target, target.dtype), (drafter, drafter_dtype(target.dtype, target.device))):
+        quantised = [module for module in model.modules() if isinstance(module, QuantWeight)] if model else []
+        spare_bytes = keep_dequantized(quantised, dtype, spare_bytes)
     linears = [target.head]
     for model in filter(None, (target.layers, drafter)):
         linears += [m for name, m in model.named_modules() if isinstance(m, Linear) and name != "embed_tokens"]
     matrices = dict.fromkeys(matrix for linear in linears for matrix in linear.matrices())
     weights = [matrix.dense if isinstance(matrix, QuantWeight) else matrix for matrix in matrices]
-    context = drafter.context_projection()[:1] if drafter else ()
+    context = drafter.context_projection()[:1] if isinstance(drafter, Drafter) else ()
     pack([weight for weight in (*context, *weights) if weight is not None], spare_bytes)
 
 
-def _check_token_maps(drafter: Drafter, label: str) -> None:
+def check_token_maps(drafter: Drafter, label: str) -> None:
     if drafter.d2t is None:
         return
     ids = drafter.token_ids(torch.arange(len(drafter.d2t), device=drafter.d2t.device)).sort().values

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dflash.errors import OptionError
 from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.mtp import MtpHead, MtpSpec
 from dflash.models.drafters.spec import DraftSpec
 from dflash.models.spec import ModelSpec
 from dflash.models.target import Target
@@ -82,9 +83,10 @@ class ShardedTarget(Target):
         return sample(self.logits(hidden, batch_invariant), None)
 
 
-def sharded_drafter(whole: DraftSpec, ranks: Group) -> Drafter:
-    """Builds a rank's part of the drafter. Only its layers are divided."""
-    drafter = Drafter(draft_part(whole, ranks.size))
-    if not _obstacles(whole.stack, ranks.size):
+def sharded_drafter(whole: DraftSpec, ranks: Group) -> Drafter | MtpHead:
+    """Builds a rank's part of the drafter, which for a rank alone is all of it. Only its layers are divided."""
+    part = draft_part(whole, ranks.size)
+    drafter = MtpHead(part) if isinstance(part, MtpSpec) else Drafter(part)
+    if not ranks.alone and not _obstacles(whole.stack, ranks.size):
         _all_reduce_branches(drafter.layers, ranks)
     return drafter

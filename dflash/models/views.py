@@ -3,7 +3,7 @@
 Sequences are padded on the right to one length, and their rows laid end to end.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.mtp import MtpHead
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.delta import DeltaWeights, scan_sequences
@@ -62,6 +63,17 @@ class AnchorView:
         return _by_row(F.scaled_dot_product_attention(q, k, v, self.seen[layer], enable_gqa=True))
 
 
+@dataclass(frozen=True)
+class _KeptHeads(CausalView):
+    """Keeps the heads that a layer would have cached."""
+
+    layers: list[Heads] = field(default_factory=list)
+
+    def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
+        self.layers.append(split_heads(qkv, spec, self.dtype))
+        return self.layers[-1].q
+
+
 def _seen(anchors: Tensor, length: int, block_size: int, mask: Mask) -> Tensor:
     row = torch.arange(anchors.shape[1] * block_size, device=anchors.device)
     keys, anchor = torch.arange(length, device=anchors.device), anchors[:, row // block_size, None]
@@ -93,3 +105,19 @@ def run_drafter(
     embeddings = drafter.embed_blocks(target, tokens.gather(1, anchors).flatten(), block_size)
     positions = (anchors[:, :, None] + torch.arange(rows, device=anchors.device)).flatten()
     return drafter(embeddings, positions, view, block_size).view(*anchors.shape, block_size, -1)
+
+
+def run_mtp_head(
+    head: MtpHead, target: Target, tokens: Tensor, features: Tensor, anchors: Tensor, block_size: int
+) -> Tensor:
+    """Returns what `run_drafter` does. Each row is given the text's own tokens in place of the drafts before it."""
+    states, context = features.unflatten(0, tokens.shape), _KeptHeads(len(tokens), features.dtype)
+    head.store(target, tokens[:, 1:].flatten(), states[:, :-1].flatten(0, 1), _positions(tokens[:, 1:]), context)
+    rows = first = states.take_along_dim(anchors[..., None] - 1, dim=1)[:, :, None]
+    for depth in range(1, block_size):
+        at = (anchors[..., None] + torch.arange(depth, device=anchors.device)).flatten(1)
+        given = tokens.gather(1, at.clamp(max=tokens.shape[1] - 1)).flatten()
+        view = AnchorView.of(context.layers, anchors - 1, depth, head.spec.masks)
+        hidden = head(target, given, rows.flatten(0, 2), at.flatten() - 1, view)
+        rows = torch.cat((first, hidden.view_as(rows)), dim=2)
+    return rows

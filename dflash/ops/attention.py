@@ -20,6 +20,7 @@ class Mask:
     causal: bool = True
     ancestors: Tensor | None = None  # [rows], int64: bit `j` is set if the row sees its request's row `j`
     window: int | None = None  # a key's distance from the row must be below this; only for uniform rows
+    skip_first: bool = False  # a request's first cached token is hidden; only for uniform rows with no window
 
 
 @op
@@ -90,6 +91,8 @@ def _keys_of_blocks(rows: Rows, mask: Mask, max_keys: int) -> tuple[Tensor, Tens
         seen = column <= (row if mask.causal else count - 1)
     if mask.window is not None:
         seen = seen & ((column - row).abs() < mask.window)
+    if mask.skip_first:
+        seen = seen & (keys >= cached.clamp(max=1))[:, None]
     return addresses.flatten(), seen[:, None, :, None]
 
 

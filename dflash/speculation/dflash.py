@@ -79,7 +79,7 @@ class DFlashProposerSpec:
 
     def build(self, resources: ProposerResources) -> Proposer:
         drafter, target = resources.pair.drafter, resources.pair.target
-        assert drafter is not None
+        assert isinstance(drafter, Drafter)
         if self.fp8 or self.int8:
             with torch.no_grad():
                 drafter, target = quantised_drafter(drafter, target, fp8_copy if self.fp8 else Int8Linear)

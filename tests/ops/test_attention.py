@@ -30,7 +30,7 @@ def attend(function, spans, shape, dtype, sees, mask, uniform, page=16, poison=N
         for gone in range(cached - window + 1):
             cache[:, pages[slot * width + gone // page] * page + gone % page] = torch.nan
         for row, query in enumerate(queries.double()):
-            seen = [*range(cached), *(cached + other for other in range(new) if sees(row, other))]
+            seen = [*range(mask.skip_first, cached), *(cached + other for other in range(new) if sees(row, other))]
             seen = [key for key in seen if abs(cached + row - key) < window]
             k, v = kv[:, seen].double().repeat_interleave(heads // kv_heads, 2)
             wanted.append((((k * query).sum(-1) / dim**0.5).softmax(0)[..., None] * v).sum(0).flatten())
@@ -72,6 +72,12 @@ def test_windows(form, is_causal, window, cached):
     sees, spans = causal if is_causal else lambda row, other: True, [(length, 8) for length in cached]
     mask = Mask(is_causal, window=window)
     assert_near(*attend(form(paged_attention), spans, (2, 1, 16), torch.float32, sees, mask, True), torch.float32)
+
+
+@both_forms
+def test_the_first_cached_token_can_be_hidden(form):
+    spans, mask = [(length, 3) for length in (0, 1, 150)], Mask(skip_first=True)
+    assert_near(*attend(form(paged_attention), spans, (2, 1, 16), torch.float32, causal, mask, True), torch.float32)
 
 
 @both_forms

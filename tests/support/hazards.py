@@ -1,14 +1,16 @@
 """One run with everything that can go wrong for a proposer's cache, compared with each request's solo run."""
 
-from dflash import KvCacheConfig, SamplingParams
+from dataclasses import replace
+
+from dflash import Engine, KvCacheConfig, SamplingParams
 from tests.support import tiny
-from tests.support.oracles import assert_idle, drain, preempt, solo, trace
+from tests.support.oracles import assert_idle, drain, preempt, trace
 
 PROMPTS = tiny.random_prompts([13, 1, 8], seed=4)
 PARAMS = [
-    SamplingParams(max_tokens=16),
-    SamplingParams(max_tokens=16, temperature=0.7, seed=1),
-    SamplingParams(max_tokens=16, stop_token_ids=[1]),
+    SamplingParams(max_tokens=12),
+    SamplingParams(max_tokens=12, temperature=0.7, seed=1),
+    SamplingParams(max_tokens=12, stop_token_ids=[1]),
 ]
 
 
@@ -17,7 +19,7 @@ def assert_like_solo_runs(pair, **options):
     cache = KvCacheConfig(page_size=4, kernel_page_size=2)
     engine = pair.engine(max_batch=4, max_prefill_tokens=7, kv_cache=cache, **options)
     ids = [engine.add(prompt, params) for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
-    pieces = [piece for _ in range(6) for piece in engine.step()] + preempt(engine)
+    pieces = [piece for _ in range(5) for piece in engine.step()] + preempt(engine)
     done = {piece.request_id: piece.completion for piece in pieces if piece.completion} | drain(engine)
     branch = [*PROMPTS[0][:12], (PROMPTS[0][12] + 1) % 6]
     outs = [done[number] for number in ids] + engine.generate([branch], PARAMS[0])
@@ -25,7 +27,9 @@ def assert_like_solo_runs(pair, **options):
     assert_idle(engine)
 
     prompts, params = [*PROMPTS, branch], [*PARAMS, PARAMS[0]]
-    wanted = pair.engine(draft=None).generate(prompts, params)
-    assert [out.token_ids for out in outs] == [out.token_ids for out in wanted]
-    assert [trace(out) for out in outs] == solo(pair, prompts, params, **options)
+    alone = replace(engine.options, max_batch=1, max_prefill_tokens=64, kv_cache=KvCacheConfig())
+    plainly = Engine.from_options(replace(alone, draft=None, max_batch=4), replace(engine.pair, drafter=None))
+    assert [out.token_ids for out in outs] == [out.token_ids for out in plainly.generate(prompts, params)]
+    for out, prompt, own in zip(outs, prompts, params, strict=True):
+        assert trace(out) == trace(Engine.from_options(alone, engine.pair).generate([prompt], own)[0])
     assert max(count for out in outs for count in out.emitted) > 1

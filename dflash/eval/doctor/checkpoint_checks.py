@@ -1,6 +1,6 @@
 """Whether the drafter fits its target."""
 
-from dflash.config import EngineOptions
+from dflash.config import EngineOptions, means_mtp
 from dflash.errors import CheckpointError
 from dflash.eval.doctor.evidence import Evidence
 from dflash.eval.doctor.findings import Finding, lead
@@ -18,7 +18,7 @@ def refusal_finding(options: EngineOptions, error: CheckpointError) -> Finding:
     if isinstance(error, UnavailableError):
         raise error
     sources = [open_target(options.model, options.revision, options.adapter)]
-    if options.draft not in (None, "auto"):
+    if options.draft not in (None, "auto") and not means_mtp(options.draft):
         sources.append(Source(str(options.draft), "drafter", options.draft_revision))
     if not all(source.has("config.json") for source in sources):
         raise error

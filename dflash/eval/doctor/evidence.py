@@ -9,6 +9,7 @@ import torch
 
 from dflash.engine.engine import Engine
 from dflash.eval.doctor.replay import Case, Counts, Replay, Taps
+from dflash.models.drafters.mtp import MtpHead
 from dflash.models.pair import Pair
 from dflash.ops.fp8 import FP8
 from dflash.ops.quant_weight import QuantWeight
@@ -105,7 +106,8 @@ class Evidence:
         self.steps, self.tokens = (Contradictions(exact, routed) for _ in range(2))
         self.widest: tuple[float, str, int] = (0.0, "", 0)  # the largest logit margin, its request and its position
         self.nonfinite: set[str] = set()  # of "target" and "drafter"
-        others = _neighbours(self.taps, len(pair.target.layers)) if tokens else []
+        has_choice = tokens and not isinstance(pair.drafter, MtpHead)  # no config says which layer that reads
+        others = _neighbours(self.taps, len(pair.target.layers)) if has_choice else []
         self.neighbours = {taps: Trial() for taps in others}  # from the configured taps to these
         self.as_if = {taps: Trial() for taps in others}  # from live to these
         self.windowed = Trial()

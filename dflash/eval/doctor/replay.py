@@ -14,9 +14,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dflash.models.drafters.mtp import MtpHead
 from dflash.models.pair import Pair
 from dflash.models.target import Target
-from dflash.models.views import run_drafter, run_target
+from dflash.models.views import run_drafter, run_mtp_head, run_target
 from dflash.ops.dispatch import drafter_dtype
 from dflash.ops.fp8 import FP8
 from dflash.ops.linear import sum_partials
@@ -90,15 +91,18 @@ class Replay:
 
         With a `window`, the drafter gets about that much context, as if the text began there.
         """
-        assert self.pair.drafter
+        drafter, target = self.pair.drafter, self.pair.target
+        assert drafter
+        run = partial(run_mtp_head, drafter) if isinstance(drafter, MtpHead) else partial(run_drafter, drafter)
+        ahead = self.block_size if isinstance(drafter, MtpHead) else 1  # an MTP head reads the drafts before each
         features = torch.cat([self._outputs[tap] for tap in taps], dim=-1)
         counts, contradicted, finite = Counts(), [], True
         for _, group in groupby(anchors, lambda anchor: anchor // _STRETCH):
             part = list(group)
-            seen = slice(max(0, part[0] - window) if window else 0, part[-1] + 1)
+            seen = slice(max(0, part[0] - window) if window else 0, part[-1] + ahead)
             at, live = self.tokens.new_tensor([part, [self.live.get(anchor, 0) for anchor in part]])
             arguments = self.tokens[:, seen], features[seen], at[None] - seen.start, self.block_size
-            scored = self._score(run_drafter(self.pair.drafter, self.pair.target, *arguments)[0], at, live)
+            scored = self._score(run(target, *arguments)[0], at, live)
             counts |= scored.counts
             contradicted += scored.contradicted
             finite &= scored.finite
@@ -140,12 +144,18 @@ class Replay:
         """Judges one row of many blocks, given that the drafts up to the token `before` were accepted."""
         drafter = self.pair.drafter
         assert drafter
-        logits = drafter.logits(self.pair.target, hidden)
-        scores = logits = logits + drafter.markov_head(before) if drafter.markov_head else logits
-        ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
+        if isinstance(drafter, MtpHead):
+            logits, selector = self.pair.target.logits(hidden), None
+            ids = torch.arange(logits.shape[1], device=logits.device)
+        else:
+            logits, selector = drafter.logits(self.pair.target, hidden), drafter.candidate_selector
+            ids = drafter.token_ids(torch.arange(logits.shape[1], device=logits.device))
+            if drafter.markov_head:
+                logits = logits + drafter.markov_head(before)
+        scores = logits
         slack, is_label = _rounding_margin(logits, self._live_dtype or hidden.dtype), ids == label[:, None]
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)
-        if selector := drafter.candidate_selector:
+        if selector:
             # It chooses among the best few, and rounding can move a token across that edge too.
             query = selector.predecessor_codebook[before].float() * sum_partials(selector.hidden_projection(hidden))
             scores = logits + query @ selector.successor_codebook[ids].float().T

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash.errors import CheckpointError
+from dflash.models.drafters.mtp import MtpHead
 from dflash.models.layers import Norm
 from dflash.models.loading.lora import Adapter
 from dflash.models.loading.places import Place, QuantRows, places_in
@@ -20,6 +21,7 @@ from dflash.models.loading.weight_file import (
     TEXT,
     Header,
     is_unused_by_text,
+    mtp_name,
     opened,
     text_name,
     usual_name,
@@ -55,14 +57,16 @@ def load_weights(
     """`module` is on the `meta` device. The files' headers are checked first; then the tensors go over one by one.
 
     With `shard`, the module is a rank's part of what the files hold, and only that part is read. A tensor that
-    `adapter` changes is read whole, and merged before it is cut. A target takes on the formats that its files have;
-    with `to_fp8`, its layers' other matrices are rounded to FP8.
+    `adapter` changes is read whole, and merged before it is cut. A target or its MTP head takes on the formats that
+    its files have; with `to_fp8`, its layers' other matrices are rounded to FP8.
     """
     found = _read_headers(source.weight_files(), source.label)
     # Old Llama files hold the rope frequencies, which follow from the config.
     found = {name: header for name, header in found.items() if not name.endswith("rotary_emb.inv_freq")}
     if isinstance(module, Target):
         found = {name: header for name, header in found.items() if not is_unused_by_text(name)}
+    elif isinstance(module, MtpHead):
+        found = {own: header for name, header in found.items() if (own := mtp_name(name))}
     prefix = MULTIMODAL if any(name.startswith(MULTIMODAL) for name in found) else TEXT
     each_expert = any(".experts.0." in name for name in found)
     if isinstance(module, Target) and (adapter.base if adapter else module.spec).tied:
@@ -74,10 +78,11 @@ def load_weights(
     if adapter:
         found = {name: _as_adapted(name, header, adapter) for name, header in found.items()}
     expected, matrices = stored_tensors(shard.whole if shard else module, prefix, each_expert), {}
-    if isinstance(module, Target):
-        matrices = take_matrices(found, expected, module.spec.quantization, source.label)
+    if isinstance(module, Target | MtpHead):
+        config = module.spec.quantization if isinstance(module, Target) else module.spec.stack.quantization
+        matrices = take_matrices(found, expected, config, source.label)
     _check_headers(expected, found, source.label)
-    if isinstance(module, Target) and (matrices or to_fp8):
+    if isinstance(module, Target | MtpHead) and (matrices or to_fp8):
         schemes = _kept_schemes(matrices, adapter, to_fp8)
         quantize_modules(
             module,

@@ -6,8 +6,8 @@ never the work of a step.
 """
 
 import torch
+from torch import nn
 
-from dflash.models.drafters.dflash import Drafter
 from dflash.models.layers import Attention
 from dflash.models.loading.places import QuantRows, places_in
 from dflash.models.quant.rounding import factors_of
@@ -19,7 +19,7 @@ _QUERY_SCALE = 16  # a head then picks a few keys, and other ones at the next po
 
 
 @torch.no_grad()
-def even_out_routing(target: Target, drafter: Drafter | None) -> None:
+def even_out_routing(target: Target, drafter: nn.Module | None) -> None:
     for name, place in places_in(target).items():
         if name.endswith(_BRANCH_OUTPUTS):
             (factors_of(place.weight) if isinstance(place, QuantRows) else place).mul_(_BRANCH_SCALE)

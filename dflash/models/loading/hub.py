@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import disable_progress_bars
 
@@ -56,6 +56,13 @@ class Repository:
             with nullcontext() if file.endswith(".safetensors") else disable_progress_bars():
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
         except Exception as error:  # the client's errors share no base class
+            raise _translated(error) from None
+
+    def tensor_names(self, file: str) -> list[str]:
+        """Reads the header of a safetensors file, and fetches no more of it."""
+        try:
+            return list(HfApi().parse_safetensors_file_metadata(self.name, file, revision=self.revision).tensors)
+        except Exception as error:
             raise _translated(error) from None
 
     def commit_of(self, file: str) -> str | None:

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from dflash.models.drafters.mtp import MtpHead
 from dflash.models.layers import Experts
 from dflash.models.linear import Linear
-from dflash.models.loading.weight_file import TEXT
+from dflash.models.loading.weight_file import MTP_PREFIX, TEXT
 from dflash.models.target import Target
 from dflash.ops.quant_weight import QuantWeight
 
@@ -28,7 +29,7 @@ def places_in(module: nn.Module, prefix: str = TEXT, each_expert: bool = False) 
 
     `prefix` stands before all of a target but its head. Experts are stored either stacked or each by itself.
     """
-    places = dict(_walk(module, "", each_expert))
+    places = dict(_walk(module, MTP_PREFIX if isinstance(module, MtpHead) else "", each_expert))
     if not isinstance(module, Target):
         return places
     return {name if name.startswith("lm_head.") else prefix + name: place for name, place in places.items()}

@@ -1,15 +1,12 @@
 """Which slices of a stored tensor make up a rank's part of it."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from dflash.models.target import Target
 from dflash.parallel.group import Group
-
-if TYPE_CHECKING:
-    from dflash.models.drafters.dflash import Drafter
 
 _SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")
 _BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")
@@ -32,7 +29,7 @@ class InMemory:
 
 @dataclass(frozen=True)
 class Shard:
-    whole: "Target | Drafter"  # on the `meta` device
+    whole: nn.Module  # on the `meta` device
     ranks: Group
 
     def read(self, place: Tensor, stored: Any, name: str) -> Tensor:

@@ -169,12 +169,28 @@ class Source:
     def weight_files(self) -> list[Path]:
         names = [_SINGLE]
         if not self.has(_SINGLE) and self.has(_INDEX):
-            weight_map = self.json(_INDEX).get("weight_map")
-            shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
-            if not shards or not all(isinstance(name, str) and Path(name).name == name for name in shards):
-                raise CheckpointError(f"{self.label}: weight_map in {_INDEX} must name files in the same folder")
-            names = sorted(set(shards))
+            names = sorted(set(self.weight_map().values()))
         return [self.weight_file(name) for name in names]
+
+    def weight_map(self) -> dict[str, str]:
+        """Returns the file that the index gives for each tensor."""
+        files = self.json(_INDEX).get("weight_map")
+        files = files if isinstance(files, dict) else {}
+        if not files or not all(isinstance(name, str) and Path(name).name == name for name in files.values()):
+            raise CheckpointError(f"{self.label}: weight_map in {_INDEX} must name files in the same folder")
+        return files
+
+    def names_in(self, file: str) -> list[str]:
+        """Lists the tensors of a weight file, or none if there is no such file. Only its header is fetched."""
+        if (self.folder / file).is_file():
+            with opened(self.folder / file, self.label) as weights:
+                return list(weights.keys())
+        try:
+            return [] if self._is_settled(file) else self._repository.tensor_names(file)
+        except NotFoundError:
+            return []
+        except HubError as error:
+            raise UnavailableError(f"{self.label}: {file} is not cached, and the hub failed: {error}") from None
 
     def weight_file(self, name: str) -> Path:
         if not self.has(name, needed=True):

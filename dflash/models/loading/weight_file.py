@@ -12,7 +12,8 @@ from dflash.errors import CheckpointError
 
 TEXT, MULTIMODAL = "model.", "model.language_model."  # what stands before all of a target but its head
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_NOT_TEXT = ("model.visual.", "visual.", "mtp.", "model.mtp.")  # the vision tower, and the head for several tokens
+MTP_PREFIX = "mtp."  # of the head for multi-token prediction
+_NOT_TEXT = ("model.visual.", "visual.", MTP_PREFIX, TEXT + MTP_PREFIX)  # that head, and the vision tower
 _LFS_POINTER = b"version https://git-lfs"
 FLOATS = ("F64", "F32", "BF16", "F16")
 
@@ -34,6 +35,12 @@ def usual_name(stored: str) -> str:
 def text_name(name: str) -> str:
     """Returns the name that a target's tensor has outside the multimodal wrapper."""
     return TEXT + name.removeprefix(MULTIMODAL) if name.startswith(MULTIMODAL) else name
+
+
+def mtp_name(name: str) -> str | None:
+    """Returns the published name of a tensor of the MTP head, and None for any other tensor."""
+    own = text_name(usual_name(name)).removeprefix(TEXT)
+    return own if own.startswith(MTP_PREFIX) else None
 
 
 def is_unused_by_text(name: str) -> bool:

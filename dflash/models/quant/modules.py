@@ -1,11 +1,13 @@
-"""Gives a target on the `meta` device the modules that its matrices' schemes need."""
+"""Gives a target or its MTP head on the `meta` device the modules that its matrices' schemes need."""
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import TypeVar
 
 import torch
 
+from dflash.models.drafters.mtp import MtpHead
 from dflash.models.layers import DeltaNet, Experts, Router
 from dflash.models.linear import Linear
 from dflash.models.quant.config import Scheme
@@ -14,6 +16,7 @@ from dflash.models.target import Target
 from dflash.ops.dispatch import has_fp8
 from dflash.ops.quant_weight import TILE, Layout, QuantWeight
 
+M = TypeVar("M", bound=Target | MtpHead)
 SchemeOf = Callable[[str], Scheme | None]  # of a module, by its name in a text-only checkpoint with each expert apart
 
 _SHALLOWEST_FP8 = 32  # the fewest inputs that FP8 tensor cores sum at a time
@@ -40,15 +43,16 @@ def _layout(scheme: Scheme, sizes: Sequence[int], outputs: int, inputs: int, is_
     return Layout(scheme.encoding, outputs, inputs, group, has_zeros=has_zeros)
 
 
-def quantize_modules(target: Target, scheme_of: SchemeOf, ranks: int = 1, fp8_cores: bool = False) -> Target:
+def quantize_modules(target: M, scheme_of: SchemeOf, ranks: int = 1, fp8_cores: bool = False) -> M:
     """`target` is plain, and one part of `ranks`. With `fp8_cores`, activations are rounded where a scheme allows it.
 
     Some matrices stay in the model's dtype whatever their scheme, and loading dequantises them: the embedding, the
     routers, and a stack of experts or a shared expert's gate and up whose members differ.
     """
+    prefix = "mtp" if isinstance(target, MtpHead) else "model"
     with torch.device("meta"):
         for path, module in list(target.named_modules()):
-            stored = path if path == "lm_head" else f"model.{path}"
+            stored = path if path == "lm_head" else f"{prefix}.{path}"
             if isinstance(module, Experts):
                 _quantize_experts(module, stored, scheme_of, ranks > 1, fp8_cores)
             elif isinstance(module, Linear) and not isinstance(module, Router) and path != "embed_tokens":

@@ -66,7 +66,7 @@ def _attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr, SPLITS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BD: tl.constexpr,
     WORLD: tl.constexpr, RANK: tl.constexpr, INTERLEAVE: tl.constexpr, UNMASKED: tl.constexpr, HAS_FP8: tl.constexpr,
-    PDL: tl.constexpr,
+    SKIP_FIRST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     pdl_wait(PDL)
     kv_head, split = tl.program_id(0) % KV_HEADS, tl.program_id(1)
@@ -116,6 +116,8 @@ def _attend(
         seen = held[None, :]
         if WINDOW:
             seen &= tl.abs(column - row[:, None]) < WINDOW
+        if SKIP_FIRST:
+            seen &= key[None, :] >= tl.minimum(cached, 1)
         if ancestors is not None:
             seen &= (column < 0) | ((bits[:, None] >> (column & 63).to(tl.int64)) & 1 != 0)
         elif CAUSAL:
@@ -127,6 +129,8 @@ def _attend(
                 keys, values, pages, kv_head, base, None, KV_HEADS, DIM, PAGE, BN, BD, queries.dtype, HAS_FP8
             )
             scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+            if SKIP_FIRST:
+                scores = tl.where(base + tl.arange(0, BN)[None, :] >= tl.minimum(cached, 1), scores, float("-inf"))
             top, mass, acc = _online_softmax(scores, v, scale, top, mass, acc)
 
     empty = mass == 0
@@ -226,13 +230,13 @@ def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> 
         q, cache[0], cache[1], *plan.arguments,
         BD=width, WORLD=layout.world, RANK=layout.rank, INTERLEAVE=layout.interleave, WINDOW=mask.window or 0,
         UNMASKED=unmasked, HAS_FP8=is_fp8(cache) and has_fp8_casts(q.device), **plan.constants, **tiling,
-        **pdl_options(q.device),
+        SKIP_FIRST=mask.skip_first, **pdl_options(q.device),
     )  # fmt: skip
     return plan.parts, plan.lse
 
 
 def _suits_hopper(q: Tensor, cache: Tensor, rows: Rows, mask: Mask) -> bool:
-    plain = rows.layout.world == 1 and not mask.window and not rows.batch_invariant
+    plain = rows.layout.world == 1 and not (mask.window or mask.skip_first or rows.batch_invariant)
     widths = (128, 256) if is_fp8(cache) else (64, 128, 256)
     fits_tma = q.element_size() == 2 and q.shape[2] in widths and rows.layout.kernel_page_size % 16 == 0
     return plain and fits_tma and has_gluon(q.device)
