@@ -22,7 +22,7 @@ from dflash.models.pair import PairSpec, placement
 from dflash.models.spec import target_spec
 from dflash.train.batches import Batches, Example
 from dflash.train.learner import Learner, Speedups
-from dflash.train.recipe import first_weights
+from dflash.train.start import first_weights
 from dflash.train.team import Team
 
 

@@ -17,17 +17,18 @@ class TopK(NamedTuple):
     log_total: Tensor  # [rows]: a logit less this is a log-probability
 
 
-def largest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def largest(logits: Tensor, count: int, by_tiles: bool = False) -> tuple[Tensor, Tensor]:
     """Returns each row's `count` largest values, NaN first, and their places. With a count of 1, a tie gives the first.
 
     On a CPU, finding a value is ten times as fast as finding its place. So only the best tiles are searched for places.
+    `by_tiles` does so on any device.
     """
 
     def best(x: Tensor) -> tuple[Tensor, Tensor]:
         return x.max(-1, keepdim=True) if count == 1 else x.topk(count)
 
     size = math.gcd(logits.shape[1], _TILE)
-    if not logits.is_cpu or size == 1 or logits.shape[1] <= count * size:
+    if not (logits.is_cpu or by_tiles) or size == 1 or logits.shape[1] <= count * size:
         return best(logits)
     tiles = logits.unflatten(1, (-1, size))
     _, chosen = best(tiles.amax(-1))

@@ -9,6 +9,7 @@ import torch
 
 from dflash import __version__
 from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.spec import ARCHITECTURE, DFLASH2
 from dflash.train.budget import TrainProgress
 from dflash.train.options import TrainOptions
 
@@ -49,14 +50,21 @@ def model_card(
         for name, value in settings.items()
         if name not in _NOT_RECIPE and value is not None
     )
+    kind = "DSpark" if spec.is_dspark else "DFlash 2" if spec.dflash2 else "DFlash"
+    borrows = "" if spec.head_size else ", whose embedding and output head it borrows"
+    layout = f"z-lab's `{DFLASH2 if spec.dflash2 else ARCHITECTURE}`"
+    if spec.is_dspark or spec.head_size:
+        layout = "that of the drafter that it started from"
+    if spec.confidence_width:
+        measured += "\n\nThe confidence head was not trained further, so it is calibrated for the first drafter."
     return f"""---
 {base}tags: [dflash, speculative-decoding]
 ---
 
-# A DFlash drafter for {target}
+# A {kind} drafter for {target}
 
-It drafts for that target (hash `{settings["target"]}`), whose embedding and output head it borrows, and writes no
-text alone. The layout is z-lab's `DFlashDraftModel`, in bfloat16.
+It drafts for that target (hash `{settings["target"]}`){borrows}, and writes no
+text alone. The layout is {layout}, in bfloat16.
 
     dflash generate "Hello" {target_flags} --draft THIS_FOLDER{" --raw" if options.raw else ""}
 

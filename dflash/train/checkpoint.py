@@ -30,7 +30,7 @@ class Record:
     def check_settings(self, settings: dict[str, Any]) -> None:
         changes = [
             f"{name} was {old!r} and is now {settings.get(name)!r}"
-            for name, old in self.settings.items()
+            for name, old in ({"architecture": "dflash"} | self.settings).items()  # the release records none
             if settings.get(name) != old
         ]
         if changes:

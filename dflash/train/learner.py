@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from dflash.models.drafters.dflash import Drafter
+from dflash.models.drafters.dflash2 import ConvLayer
 from dflash.models.layers import DecoderLayer
 from dflash.models.loading.checkpoint import stored_tensors
 from dflash.models.target import Target
@@ -21,7 +22,8 @@ from dflash.ops.rope import HeadSpec, Rotation, split_heads
 from dflash.train.attention import span_attention
 from dflash.train.batches import TrainBatch
 from dflash.train.features import Features, channel_scales
-from dflash.train.loss import BlockLoss, chunks, row_errors
+from dflash.train.loss import row_errors
+from dflash.train.objective import Objective
 from dflash.train.optimizer import Muon
 
 _MAX_GRADIENT_NORM = 1.0
@@ -78,14 +80,22 @@ def _spans(mask: Mask, starts: Tensor, anchors: Tensor, own: Tensor, offsets: Te
 
 
 def _layer_pass(
-    layer: DecoderLayer, branch: Tensor, residual: Tensor, rotation: Rotation, view: _LayerView
-) -> tuple[Tensor, Tensor]:
-    return DecoderLayer.forward(layer, branch, residual, rotation, view)[:2]
+    layer: DecoderLayer, branch: Tensor, residual: Tensor, rotation: Rotation, view: _LayerView, *rows: int
+) -> tuple[Tensor | None, ...]:
+    if isinstance(layer, ConvLayer):
+        return ConvLayer.convolved(layer, branch, residual, rotation, view, *rows)
+    return *DecoderLayer.forward(layer, branch, residual, rotation, view)[:2], None
 
 
 def _compiled_forward(
-    run: Any, layer: DecoderLayer, branch: Tensor, residual: Tensor | None, rotation: Rotation, view: _BlocksView
-) -> tuple[Tensor, Tensor, None]:
+    run: Any,
+    layer: DecoderLayer,
+    branch: Tensor,
+    residual: Tensor | None,
+    rotation: Rotation,
+    view: _BlocksView,
+    *rows: int,
+) -> tuple[Tensor | None, ...]:
     """Gives every layer arguments of the same kind, so that one compiled graph serves them all.
 
     A rotation caches its angles when it is first applied, hence the copies.
@@ -95,8 +105,7 @@ def _compiled_forward(
         residual = torch.zeros_like(branch[0], dtype=torch.float32, requires_grad=True)
     own = view.layers[layer.self_attn.index]
     spec = replace(own.context_spec, rotation=copy.copy(own.context_spec.rotation))
-    branch, residual = run(layer, branch, residual, copy.copy(rotation), replace(own, context_spec=spec))
-    return branch, residual, None
+    return run(layer, branch, residual, copy.copy(rotation), replace(own, context_spec=spec), *rows)
 
 
 class Learner:
@@ -120,12 +129,13 @@ class Learner:
         self._features = Features(target, drafter.spec.taps, speedups.kernels, speedups.graph)
         errors = row_errors
         if speedups.compile:
-            errors, run = (torch.compile(function, dynamic=False) for function in (row_errors, _layer_pass))
+            errors, run = torch.compile(row_errors, dynamic=False), torch.compile(_layer_pass, dynamic=False)
             drafter.norm.compile(dynamic=False)
             for layer in drafter.layers:
                 assert isinstance(layer, DecoderLayer)
-                layer.forward = partial(_compiled_forward, run, layer)  # type: ignore[method-assign, assignment]
-        self._loss = BlockLoss(target.head_weight, drafter.spec, gamma, errors)
+                method = "convolved" if isinstance(layer, ConvLayer) else "forward"
+                setattr(layer, method, partial(_compiled_forward, run, layer))
+        self.objective = Objective(drafter, target, gamma, errors)
         self._optimizer = Muon(drafter, weight_decay)
         self._ddp = _LossModule(self)
         if accelerator.num_processes > 1:
@@ -143,7 +153,8 @@ class Learner:
 
     def hidden(self, batch: TrainBatch, features: Tensor) -> Tensor:
         """Returns the hidden states of the rows that predict, as `[blocks, block_size - 1, hidden]`."""
-        drafter, size, length = self.drafter, batch.labels.shape[1] + 1, len(batch.tokens)
+        drafter, block_size, length = self.drafter, batch.labels.shape[1] + 1, len(batch.tokens)
+        size = drafter.spec.rows(block_size)
         rows = torch.arange(len(batch.anchors) * size, device=self.device)
         anchors, offsets = batch.anchors[rows // size], rows % size
         starts, own = batch.context_starts[anchors], length + rows - offsets
@@ -158,18 +169,17 @@ class Learner:
                     for (kv, spec), mask in zip(context, masks, strict=True)
                 ]
             )
-            embeddings = drafter.embed_blocks(self.target, batch.tokens[batch.anchors], size)
-            return drafter(embeddings, anchors - starts + offsets, view).unflatten(0, (-1, size))[:, 1:]
+            embeddings = drafter.embed_blocks(self.target, batch.tokens[batch.anchors], block_size)
+            return drafter(embeddings, anchors - starts + offsets, view, block_size).unflatten(0, (-1, block_size))[
+                :, 1:
+            ]
 
     def loss(self, batch: TrainBatch) -> Tensor:
-        return self._loss(self.hidden(batch, self.features(batch)), batch.labels)
+        return self.objective.loss(self.hidden(batch, self.features(batch)), batch)
 
     def drafts(self, batch: TrainBatch, features: Tensor) -> Tensor:
         """Returns `[blocks, block_size - 1]`. Gradients stay on, or the pass would be compiled a second time."""
-        rows = self.hidden(batch, features).detach().to(self.dtype).flatten(0, 1)
-        with torch.no_grad():
-            parts = [self.drafter.logits(self.target, part).argmax(-1) for part in chunks(rows, self._loss.head)]
-        return torch.cat(parts).view_as(batch.labels)
+        return self.objective.drafts(self.hidden(batch, features).detach(), batch)
 
     def step(self, batches: Sequence[TrainBatch], rate: float, number: int) -> Tensor:
         """Takes an optimizer step with no device sync. Returns this rank's loss and the global gradient norm."""

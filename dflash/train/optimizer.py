@@ -1,4 +1,4 @@
-"""The optimizer: Muon for the matrices and Adam for the vectors. Matrices of one shape share batched GEMMs."""
+"""The optimizer: Muon for the GEMMs' weights and Adam for the rest. Matrices of one shape share batched GEMMs."""
 
 from collections import defaultdict
 
@@ -30,16 +30,17 @@ class Muon:
 
     def __init__(self, module: nn.Module, weight_decay: float) -> None:
         self.weight_decay = weight_decay
-        self.vectors = [parameter for parameter in module.parameters() if parameter.ndim == 1]
+        linears = [own for own in module.modules() if isinstance(own, Linear) and own.weight.requires_grad]
+        matrices = {linear.weight for linear in linears}
+        self.others = [own for own in module.parameters() if own.requires_grad and own not in matrices]
         self.groups: dict[str, list[tuple[Tensor, slice]]] = defaultdict(list)
-        for linear in module.modules():
-            if isinstance(linear, Linear):
-                start = 0
-                for rows in linear.parts.values() if linear.parts else [len(linear.weight)]:
-                    self.groups[f"{rows}x{linear.weight.shape[1]}"].append((linear.weight, slice(start, start + rows)))
-                    start += rows
+        for linear in linears:
+            start = 0
+            for rows in linear.parts.values() if linear.parts else [len(linear.weight)]:
+                self.groups[f"{rows}x{linear.weight.shape[1]}"].append((linear.weight, slice(start, start + rows)))
+                start += rows
         self.state = {name: torch.zeros_like(torch.stack(self._views(name))) for name in self.groups}
-        self.state["adam"] = self.vectors[0].new_zeros(2, sum(map(len, self.vectors)))
+        self.state["adam"] = self.others[0].new_zeros(2, sum(own.numel() for own in self.others))
 
     def _views(self, group: str) -> list[Tensor]:
         return [weight.detach()[rows] for weight, rows in self.groups[group]]
@@ -55,11 +56,11 @@ class Muon:
             torch._foreach_mul_(weights, 1 - rate * self.weight_decay)
             torch._foreach_add_(weights, updates.unbind(), alpha=-rate * _ADAM_RMS * max(updates.shape[1:]) ** 0.5)
 
-        gradients = torch.cat([_gradient(vector) for vector in self.vectors])
+        gradients = torch.cat([_gradient(own).flatten() for own in self.others])
         mean = self.state["adam"][0].lerp_(gradients, 1 - _BETAS[0]) / (1 - _BETAS[0] ** number)
         square = self.state["adam"][1].lerp_(gradients.square(), 1 - _BETAS[1]) / (1 - _BETAS[1] ** number)
-        steps = (mean / (square.sqrt() + 1e-10)).split([len(vector) for vector in self.vectors])
-        torch._foreach_add_([vector.detach() for vector in self.vectors], steps, alpha=-rate)
+        steps = (mean / (square.sqrt() + 1e-10)).split([own.numel() for own in self.others])
+        torch._foreach_add_([own.detach().view(-1) for own in self.others], steps, alpha=-rate)
 
 
 def _gradient(parameter: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ _INTEGERS: dict[str, tuple[int, int | None]] = {
     "kv_heads": (1, 1024),
     "head_dim": (2, 256),
     "mask_token_id": (0, None),
+    "selector_rank": (1, 4096),
     "steps": (1, None),
     "batch_tokens": (8, 2**18),
     "batch_anchors": (1, 2**14),
@@ -95,6 +96,8 @@ class TrainOptions:
     prompt_format: str | None = None
     encoding: str | None = None
     init_revision: str | None = None
+    architecture: str | None = None
+    selector_rank: int | None = None
 
     def __post_init__(self) -> None:
         engine = EngineOptions(
@@ -132,6 +135,8 @@ def _checked(name: str, value: Any) -> Any:
         return checks.flag(name, value)
     if name == "taps":
         return [checks.integer("each of taps", tap, 0) for tap in checks.items(name, value)]
+    if name == "architecture":
+        return checks.choice(name, value, ("dflash", "dflash2"))
     if name == "init_revision":
         return checked_revision(name, value)
     if name == "answers":

@@ -19,7 +19,7 @@ from dflash.eval.fingerprint import checkpoint_hash
 from dflash.eval.prompt_tokens import encode_record, warn_of_ignored_tools
 from dflash.files import check_writable
 from dflash.models.drafters.export import FILES, save_drafter
-from dflash.models.drafters.spec import ARCHITECTURE
+from dflash.models.drafters.spec import ARCHITECTURES
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Tokenizer
 from dflash.parallel.watchdog import detect_lost_rank
@@ -35,6 +35,7 @@ from dflash.train.heldout import acceptance_length
 from dflash.train.learner import Learner, Speedups
 from dflash.train.loop import Loop
 from dflash.train.options import TrainOptions
+from dflash.train.start import draft_shape, first_weights, shape_settings
 from dflash.train.team import Team
 from dflash.train.writer import try_lock, write_answers
 
@@ -105,7 +106,7 @@ class _Run:
             raise CheckpointError(f"{source.label} has no tokenizer, and training starts from text")
         given = recipe.with_known_drafter(given, source)
         self.init = recipe.open_init(given)
-        self.config, self.draft = recipe.draft_shape(given, self.init, target, tokenizer)
+        self.config, self.draft = draft_shape(given, self.init, target, tokenizer)
         self.options = options = recipe.with_defaults(given, source.name, target, self.draft.block_size, team.device)
         settings = AnswerSettings(options.raw, options.thinking, options.max_tokens)
         encode_record(tokenizer, records[0], options.thinking, options.raw)
@@ -118,7 +119,7 @@ class _Run:
         options, team = self.options, self.team
         record = None if options.answers_only else team.first(lambda: self._claim_out(stack))
         pair = self.pair_spec.build(self.dtype, team.device)
-        drafter = recipe.first_weights(self.draft, self.init, options.seed, team.device)
+        drafter = first_weights(self.draft, self.init, options.seed, team.device, self.pair_spec.target)
         settings = self._settings()
         if record:
             record.check_settings(settings)
@@ -179,7 +180,7 @@ class _Run:
             "tokenizer": answers.tokenizer_hash,
             "prompts": answers.prompts_hash,
             "init": self.init and checkpoint_hash(self.init),
-            **recipe.shape_settings(self.config, self.draft),
+            **shape_settings(self.config, self.draft),
             **{name: getattr(options, name) for name in _BINDING},
             "dtype": str(self.dtype).removeprefix("torch."),
             "processes": self.team.size,
@@ -236,5 +237,7 @@ class _Run:
 
 def _is_drafter(folder: Path) -> bool:
     with suppress(OSError, ValueError, AttributeError, RecursionError):
-        return json.loads((folder / "config.json").read_bytes()).get("architectures") == [ARCHITECTURE]
+        config = json.loads((folder / "config.json").read_bytes())
+        is_known = config.get("architectures") in [[name] for name in ARCHITECTURES]
+        return is_known or config.get("speculators_model_type") in ("dflash", "dspark")
     return False

@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from dflash import OptionError, SamplingParams
+from dflash import SamplingParams
 from dflash.bench.shapes import shape_spec
 from dflash.models.pair import PairSpec
 from dflash.models.tokenizer import Tokenizer
 from dflash.models.views import run_drafter, run_target
-from dflash.train import recipe, train
+from dflash.train import train
 from dflash.train.batches import Batches, Example, Pack
 from dflash.train.features import Features
 from dflash.train.learner import Speedups
 from dflash.train.options import TrainOptions
+from dflash.train.start import draft_shape
 from tests.models.test_drafter import DFLASH2, DRAFTERS, MIXED, PEER_ONLY, PROMPT, decode, distance
-from tests.models.test_speculators import converted
 from tests.support import families, tiny
 from tests.support.kernels import DEVICE
 from tests.support.oracles import plain_model
@@ -54,9 +54,8 @@ def test_training_and_the_views_give_the_draft_logits_of_serving(pair, tmp_path,
     text = torch.tensor(tokens)[None]
     features = run_target(target, text, drafter.spec.taps)[1]
     hidden = [run_drafter(drafter, target, text, features, torch.tensor(anchors)[None], 6)[0, :, 1:]]
-    if name in WINDOWED:
-        batch = Pack([*examples_of([9]), Example(0, tokens, tokens >= 0)], 128, 6).batch(anchors + 9)
-        hidden.append(learner.hidden(batch, learner.features(batch)))
+    batch = Pack([*examples_of([9]), Example(0, tokens, tokens >= 0)], 128, 6).batch(anchors + 9)
+    hidden.append(learner.hidden(batch, learner.features(batch)))
     for rows in hidden:
         assert distance(drafter.logits(target, rows).detach(), served) < 2e-4
 
@@ -71,13 +70,14 @@ def test_gradients_under_a_window_equal_those_of_dense_attention(pair, tmp_path,
     got, batch = gradients(learner, batch), batch.to(learner.device)
     learner.drafter.zero_grad()
     arguments = batch.tokens[None], learner.features(batch), batch.anchors[None], 16
-    learner._loss(run_drafter(learner.drafter, learner.target, *arguments)[0, :, 1:], batch.labels).backward()
+    learner.objective.loss(run_drafter(learner.drafter, learner.target, *arguments)[0, :, 1:], batch).backward()
     assert max(relative_error(got[name], weight.grad) for name, weight in learner.drafter.named_parameters()) < 1e-3
 
 
 @pytest.mark.gpu
-def test_the_gpu_speedups_keep_the_gradients_of_a_mixed_drafter(pair, tmp_path):
-    draft, device = tiny.write_drafter(tmp_path, pair.target, **MIXED), torch.device("cuda", 0)
+@pytest.mark.parametrize("keys", [MIXED, MIXED | DFLASH2], ids=["dflash", "dflash2"])
+def test_the_gpu_speedups_keep_the_gradients_of_a_mixed_drafter(pair, tmp_path, keys):
+    draft, device = tiny.write_drafter(tmp_path, pair.target, **keys), torch.device("cuda", 0)
     plain, fast = (learner_of(pair.target, draft, Speedups(on, on, on), device=device) for on in (False, True))
     for batch in islice(Batches(examples_of([90, 9, 131, 40]), 256, 64, 4, 0.5, seed=0).stream(), 2):
         got, wanted = gradients(fast, batch), gradients(plain, batch)
@@ -100,16 +100,8 @@ def test_an_adapted_drafter_keeps_its_windows(quick, pair, tmp_path):
     assert len(set(after.masks)) == 2
 
 
-def test_other_layouts_are_refused_by_name_before_any_work(quick, pair, tmp_path):
-    second = tiny.write_drafter(tmp_path / "second", pair.target, **DFLASH2)
-    for init, name in ((second, "a DFlash 2"), (converted(pair, tmp_path / "other").draft, "the speculators layout")):
-        with pytest.raises(OptionError, match=f"{name}, which can be served but not trained"):
-            train(**quick, init=init)
-    assert not quick["out"].exists()
-
-
 @pytest.mark.parametrize(("name", "shape"), [("qwen3.5-4b", (32, 8, 128, 9216)), ("qwen3-30b-a3b", (32, 4, 128, 6144))])
 def test_default_shapes_for_wide_heads_and_experts(name, shape):
     options = TrainOptions("prompts", "out", mask_token_id=0)
-    stack = recipe.draft_shape(options, None, shape_spec(name).target, Tokenizer())[1].stack
+    stack = draft_shape(options, None, shape_spec(name).target, Tokenizer())[1].stack
     assert (stack.heads, stack.kv_heads, stack.head_dim, stack.intermediate_size) == shape

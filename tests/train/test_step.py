@@ -18,7 +18,7 @@ from dflash.train.budget import Budget, TrainProgress
 from dflash.train.learner import Learner, Speedups
 from dflash.train.loss import NO_LABEL, BlockLoss
 from dflash.train.optimizer import Muon
-from dflash.train.recipe import first_weights
+from dflash.train.start import first_weights
 from dflash.train.team import Team
 from tests.support import tiny
 from tests.support.kernels import DEVICE, ERROR, both_dtypes, noise

@@ -16,9 +16,10 @@ from dflash.train import run, train
 from dflash.train.batches import Example, Pack
 from dflash.train.dataset import Dataset
 from dflash.train.learner import Learner, Speedups
-from dflash.train.recipe import first_weights
+from dflash.train.start import first_weights
 from dflash.train.team import Team
 from dflash.train.writer import try_lock
+from tests.models.test_speculators import KEPT, converted
 from tests.support import tiny
 from tests.support.oracles import traces
 from tests.support.peer import PeerJob, run_peer
@@ -85,11 +86,14 @@ def test_training_and_serving_give_the_same_draft_logits(trained, monkeypatch):
 
 
 @pytest.mark.peer
-def test_the_authors_package_loads_the_drafter_and_emits_the_same(trained):
-    pair, _, _ = trained
-    prompts = tiny.random_prompts([5, 12, 40], seed=4)
-    theirs = run_peer([PeerJob(pair.target, pair.draft, prompt, PARAMS.max_tokens) for prompt in prompts])
-    assert [result.trace for result in theirs] == traces(pair.engine().generate(prompts, PARAMS))
+def test_the_authors_package_loads_the_drafter_and_emits_the_same(trained, quick, windowed_pair, tmp_path):
+    """The second drafter is a DFlash 2 that began in the `speculators` layout, with windows and few tokens."""
+    first = converted(windowed_pair, tmp_path / "first", KEPT).draft
+    second = train(**quick, init=first, architecture="dflash2", learning_rate=0.03, evaluations=1).drafter
+    pairs, prompts = (trained[0], tiny.TinyPair(quick["model"], second)), tiny.random_prompts([5, 12, 40], seed=4)
+    theirs = run_peer([PeerJob(own.target, own.draft, prompt, 32) for own in pairs for prompt in prompts])
+    ours = [trace for own in pairs for trace in traces(own.engine().generate(prompts, PARAMS))]
+    assert [result.trace for result in theirs] == ours
 
 
 def test_the_folder_has_the_z_lab_layout(trained):

@@ -27,6 +27,8 @@ _FLAGS = (
     Flag("max_batch", INTEGER, "Answers that each worker writes at once."),
     Flag("init", NAME_OR_PATH, "A drafter to adapt, in place of random weights; auto takes the known one."),
     Flag("init_revision", TEXT, "The branch, tag or commit of --init on the hub. Default: main."),
+    Flag("architecture", TEXT, "dflash or dflash2, in z-lab's layout. Default: that of --init, else dflash."),
+    Flag("selector_rank", INTEGER, "The width of a new DFlash 2's codebooks. Default: 256, or 128 for a small target."),
     Flag("block_size", INTEGER, "The anchor and its drafts. Default: 16, or that of --init."),
     Flag("layers", INTEGER, "The drafter's layers. Default: 5, or fewer for a shallow target."),
     Flag("intermediate_size", INTEGER, "The width of the drafter's MLP. Default: the target's."),

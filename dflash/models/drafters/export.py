@@ -1,4 +1,4 @@
-"""Writes a drafter in the z-lab layout, which the authors' package, vLLM and SGLang read."""
+"""Writes a drafter. A new one has the z-lab layout, which the authors' package, vLLM and SGLang read."""
 
 import json
 from collections.abc import Sequence
@@ -62,7 +62,10 @@ def drafter_config(
 
 def save_drafter(drafter: Drafter, config: dict[str, Any], card: str, folder: Path) -> None:
     """In bfloat16. The config goes first and comes back last, so a folder that has one holds a whole drafter."""
-    tensors = {name: tensor.to("cpu", torch.bfloat16, copy=True) for name, tensor in stored_tensors(drafter).items()}
+    tensors = {
+        name: tensor.to("cpu", torch.bfloat16 if tensor.is_floating_point() else tensor.dtype, copy=True)
+        for name, tensor in stored_tensors(drafter).items()
+    }
     text = json.dumps(config | {"dtype": "bfloat16"}, indent=2, sort_keys=True) + "\n"
     contents: tuple[bytes | str, ...] = save(tensors, {"format": "pt"}), card, text
     (folder / FILES[-1]).unlink(missing_ok=True)

@@ -52,6 +52,7 @@ class DraftSpec:
     head_size: int | None = None  # the tokens in its own output head; None borrows the target's
     own_embedding: bool = False
     token_maps: tuple[str, ...] = ()  # which of `d2t` and `t2d` it stores
+    is_dspark: bool = False
     sample_from_anchor: bool = False  # each row predicts the token after its own position, the anchor's row too
     markov_rank: int = 0  # of DSpark's term for the token before
     confidence_width: int = 0  # the inputs of DSpark's confidence head, if it has one
@@ -130,6 +131,7 @@ def draft_spec(config: dict[str, Any], target: ModelSpec, label: str) -> DraftSp
         head_size=head_size,
         own_embedding=head_size is not None,
         token_maps=("d2t", "t2d") if head_size not in (None, target.vocab_size) else (),
+        is_dspark=dspark,
         sample_from_anchor=bool(shift),
         markov_rank=markov_rank,
         confidence_width=confidence_width,
