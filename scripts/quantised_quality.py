@@ -10,27 +10,24 @@ prompts' own text, in windows of 512 tokens. Only a GPU with FP8 tensor cores ro
 import argparse
 import json
 import math
+import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
-from dflash import Engine, SamplingParams, known
+from dflash import Engine, KvCacheConfig, SamplingParams, known
 from dflash.cli.script import run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval import evaluate, summarize
 from dflash.models.loading.source import Source
-from dflash.models.target import Target
 from dflash.models.tokenizer import Tokenizer
-from dflash.models.views import run_target
 from dflash.prompts import load_prompts
 
 WINDOW = 512
@@ -62,14 +59,21 @@ def write_int4(source: Source, folder: Path, group: int) -> None:
         (folder / "generation_config.json").write_text(json.dumps(source.json("generation_config.json")))
 
 
-def logits_of(target: Target, tokens: Tensor) -> Tensor:
-    return target.logits(run_target(target, tokens[None].to(target.device))[0])
+def our_logprobs(engine: Engine, windows: list[list[int]]) -> list[float]:
+    done = engine.generate(windows, SamplingParams(1, prompt_logprobs=0))
+    return [token.logprob for out in done for token in out.prompt_logprobs[1:]]
 
 
 @torch.no_grad()
-def perplexity(logits: Callable[[Tensor], Tensor], windows: list[Tensor]) -> float:
-    loss = sum(F.cross_entropy(logits(own)[:-1].float().cpu(), own[1:], reduction="sum").item() for own in windows)
-    return math.exp(loss / sum(len(own) - 1 for own in windows))
+def their_logprobs(folder: str, windows: list[list[int]]) -> Iterator[float]:
+    config = CompressedTensorsConfig(dequantize=True)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
+    for window in map(torch.tensor, windows):
+        yield from (-F.cross_entropy(model(window[None]).logits[0, :-1], window[1:], reduction="none")).tolist()
+
+
+def perplexity(logprobs: Iterable[float]) -> float:
+    return math.exp(-statistics.fmean(logprobs))
 
 
 def main() -> int:
@@ -83,23 +87,28 @@ def main() -> int:
     given = parser.parse_args()
     source, sets = Source(given.model, "target"), [load_prompts(file, limit=given.limit) for file in given.prompts]
     text = "\n\n".join(record.messages[-1]["content"] for records in sets for record in records)
-    windows = list(torch.tensor(Tokenizer.load(source).backend.encode(text)).split(WINDOW))
+    tokens = Tokenizer.load(source).backend.encode(text)
+    windows = [tokens[start : start + WINDOW] for start in range(0, len(tokens), WINDOW)]
     options = EngineOptions(given.model, given.draft, speculation="chain", max_batch=given.limit, max_seq_len=2048)
     names = [Path(file or "built-in").name for file in given.prompts]
-    print(f"{sum(map(len, windows)):,} tokens\n")
-    print(f"| Weights | Perplexity | {' | '.join(names)} |\n|{'---|' * (len(names) + 2)}")
+    print(f"{len(tokens):,} tokens\n")
+    print(f"| | Perplexity | {' | '.join(names)} |\n|{'---|' * (len(names) + 2)}")
     with tempfile.TemporaryDirectory() as folder:
         write_int4(source, Path(folder), given.group)
-        for name, own in (("as stored", {}), ("FP8", {"quantization": "fp8"}), ("int4", {"model": folder})):
+        changes = {
+            "as stored": {},
+            "FP8 weights": {"quantization": "fp8"},
+            "int4 weights": {"model": folder},
+            "FP8 K/V": {"kv_cache": KvCacheConfig(dtype="fp8")},
+        }
+        for name, own in changes.items():
             with Engine.from_options(replace(options, **own)) as engine:
-                figures = [perplexity(partial(logits_of, engine.pair.target), windows)]
+                figures = [perplexity(our_logprobs(engine, windows))]
                 runs = [evaluate(engine, records, SamplingParams(given.max_tokens)) for records in sets]
             figures += [summarize(run).acceptance_length for run in runs]
             print(f"| {name} | {' | '.join(f'{figure:.3f}' for figure in figures)} |", flush=True)
         if find_spec("compressed_tensors"):
-            config = CompressedTensorsConfig(dequantize=True)
-            model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, quantization_config=config)
-            print(f"| int4 in transformers | {perplexity(lambda own: model(own[None]).logits[0], windows):.3f} |")
+            print(f"| int4 in transformers | {perplexity(their_logprobs(folder, windows)):.3f} |")
     return 0
 
 

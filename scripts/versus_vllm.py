@@ -3,13 +3,13 @@
     pip install vllm==0.26.0 && python scripts/versus_vllm.py
     python scripts/versus_vllm.py qwen3-4b --vllm-python ~/vllm/bin/python --json versus.json
 
-Nothing is downloaded: both sides run published shapes in bfloat16, with random weights of one distribution. They get
-the same prompts, batch limit, cache size and prefill chunks, and no prefix cache. A step drafts and verifies a chain of
-16, except in a plain job.
+Nothing is downloaded: both sides run published shapes with random weights, in bfloat16 of one distribution or in the
+format that a job names. They get the same prompts, batch limit, cache size and prefill chunks, and no prefix cache. A
+step drafts and verifies a chain of 16, except in a plain job.
 
 Each engine and job has a process. As many as fit the card start together and run every measure once; then they are
-timed one at a time. An 80 GB card takes all jobs in two such rounds. If a process fails, the others go on, and the exit
-code is 1.
+timed one at a time. An 80 GB card takes all jobs in three such rounds. If a process fails, the others go on, and the
+exit code is 1.
 """
 
 import argparse
@@ -34,10 +34,11 @@ from versus.results import Results, written
 
 import dflash
 from dflash import checks
-from dflash.bench.shapes import shape_configs
+from dflash.bench.shapes import FORMATS, shape_configs
 from dflash.cli.script import run_script
 from dflash.errors import OptionError
 from dflash.files import check_writable, write_atomically
+from dflash.models.loading.checkpoint import in_dtype
 
 OVERHEAD_BYTES = 4 * 2**30  # of a process, beside its weights and caches: the CUDA context, activations and graphs
 CARD_SHARE = 0.95
@@ -69,9 +70,11 @@ def rounds(jobs: dict[str, Job], folder: Path, memory: float) -> Iterator[list[t
     for engine in (VLLM, OURS):
         for name, job in jobs.items():
             target, draft = shape_configs(job.shape)
+            if job.quantization:
+                target["quantization_config"] = FORMATS[job.quantization]
             order = Order(engine, job, target, draft if job.speculative else None, folder / f"{engine.lower()}-{name}")
             models = filter(None, pair_spec(order).on_meta())
-            weights = torch.bfloat16.itemsize * sum(w.numel() for model in models for w in model.parameters())
+            weights = sum(w.nbytes for model in models for w in in_dtype(model, torch.bfloat16).parameters())
             needed = weights + order.cache_bytes + OVERHEAD_BYTES
             if together and used + needed > memory:
                 yield together

@@ -141,8 +141,15 @@ _SHAPES: dict[str, tuple[dict[str, Any], ...]] = {
 
 _NARROW_GATES = ["in_proj_a", "in_proj_b"]
 FORMATS: dict[str, dict[str, Any]] = {
-    "fp8": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-    "int4": {"quant_method": "gptq", "bits": 4, "group_size": 128, "modules_to_not_convert": _NARROW_GATES},
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "int4": {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": 128,
+        "sym": True,
+        "desc_act": False,
+        "modules_to_not_convert": _NARROW_GATES,
+    },
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head", *_NARROW_GATES]},
 }
 

@@ -93,6 +93,7 @@ class Job:
     cache_gib: float
     measures: tuple[Measure, ...]
     speculative: bool = True
+    quantization: str | None = None  # the format of the target's weights, as `dflash bench` names it
 
 
 _FIRST_TOKENS = FirstToken(512), FirstToken(4096), FirstToken(16000)
@@ -101,5 +102,7 @@ JOBS = {
     "qwen3-4b": Job("qwen3-4b", 32, 5, (Step(1, 512), Step(8, 512), Step(32, 512), Step(1, 16000), *_FIRST_TOKENS)),
     # With a smaller batch, vLLM would capture no graph for a prompt of 512 tokens.
     "qwen3.5-4b": Job("qwen3.5-4b", 16, 6, (Step(1, 512), *_FIRST_TOKENS)),
+    "qwen3-4b-fp8": Job("qwen3-4b", 8, 3, (Step(1, 512), Step(8, 512)), quantization="fp8"),
+    "qwen3-4b-gptq": Job("qwen3-4b", 8, 3, (Step(1, 512), Step(8, 512)), quantization="int4"),
     "qwen3-4b-plain": Job("qwen3-4b", 128, 23, (Ragged(384),), speculative=False),
 }

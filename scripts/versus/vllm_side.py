@@ -116,8 +116,10 @@ class Refill:
         torch.manual_seed(0)
         models = [model for model in (self.get_model(), self.get_draft_model()) if model is not None]
         for module in (module for model in models for module in model.modules()):
-            kind = type(module).__name__
-            for name, weight in module.named_parameters(recurse=False):
+            kind, weights = type(module).__name__, dict(module.named_parameters(recurse=False))
+            if any("scale" in name for name in weights):  # quantised, and repacked in a layout of vLLM's own
+                continue
+            for name, weight in weights.items():
                 if name == "bias":
                     weight.zero_()
                 elif "Norm" in kind:

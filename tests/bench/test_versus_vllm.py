@@ -50,9 +50,13 @@ def test_a_ratio_above_one_means_that_ours_is_faster(script):
     ]
 
 
-def test_all_jobs_take_two_rounds_on_a_card_of_80_gb(script, tmp_path):
+def test_all_jobs_take_three_rounds_on_a_card_of_80_gb(script, tmp_path):
     rounds = script["rounds"](script["JOBS"], tmp_path, 0.95 * 79 * 2**30)
-    assert [[order.engine for _, order in orders] for orders in rounds] == [["vLLM"] * 3, ["Ours"] * 3]
+    assert [[order.engine for _, order in orders] for orders in rounds] == [
+        ["vLLM"] * 4,
+        ["vLLM", "Ours", "Ours"],
+        ["Ours"] * 3,
+    ]
 
 
 def test_a_process_that_dies_does_not_lose_the_figures_of_another(script, pair, tmp_path, monkeypatch, capsys):
