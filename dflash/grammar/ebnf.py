@@ -15,6 +15,7 @@ Format = dict[str, Any]
 
 _ANY_SPACE = r"\[ \\n(?:\\r)?\\t\]\*"
 _SPACE, _SPACE_BEFORE_SEPARATOR = re.compile(_ANY_SPACE), re.compile(_ANY_SPACE + ' (?="[,:]")')
+_SPACE_RULES = 48  # each takes milliseconds to compile, so the places of a large schema share the last
 _LOOKAHEAD = " (="
 _INDENTS = [*(" " * width for width in range(0, 25, 2)), *("\t" * width for width in range(1, 7))]
 _SPACES = " | ".join(map(json.dumps, ("", " ", *(f"\n{indent}" for indent in _INDENTS))))
@@ -25,15 +26,15 @@ _LOOSE_CHARACTER, _JSON_CHARACTER = r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]"
 def json_value(schema: Schema | bool) -> Format:
     """White space is one space, or a line break and an indent. Given any, a model may never write anything else.
 
-    Each place gets a rule of its own. xgrammar then knows what follows there, and a mask takes a third of the time
-    that it does with one shared rule, or with the library's `max_whitespace_cnt`.
+    Each place gets a rule of its own. xgrammar then knows what follows there, and a mask is faster
+    than with one shared rule, or with the library's `max_whitespace_cnt`.
     """
     places, rules = count(), []
     for line in str(Grammar.from_json_schema(json.dumps(schema, ensure_ascii=False))).splitlines():
         rule, mark, lookahead = line.replace(_LOOSE_CHARACTER, _JSON_CHARACTER).partition(_LOOKAHEAD)
-        rule = _SPACE.sub(lambda _: f"space_{next(places)}", _SPACE_BEFORE_SEPARATOR.sub("", rule))
+        rule = _SPACE.sub(lambda _: f"space_{min(next(places), _SPACE_RULES - 1)}", _SPACE_BEFORE_SEPARATOR.sub("", rule))
         rules.append(rule + mark + lookahead)
-    rules += [f"space_{place} ::= {_SPACES}" for place in range(next(places))]
+    rules += [f"space_{place} ::= {_SPACES}" for place in range(min(next(places), _SPACE_RULES))]
     return ebnf("\n".join(rules))
 
 

@@ -157,7 +157,7 @@ class EnforceableSchema:
         return {"enum": values}
 
     def _typed(self, schema: Schema, where: str) -> Schema:
-        """Settles the keywords of which xgrammar would take one and drop the others."""
+        """Spells out what xgrammar does not infer, and settles the keywords of which it would take only one."""
         if "type" not in schema:
             implied = [name for name, keywords in _KEYWORDS_OF_TYPE.items() if not schema.keys().isdisjoint(keywords)]
             schema |= {"type": implied} if implied else {}
@@ -168,6 +168,10 @@ class EnforceableSchema:
             schema.pop("format", None)  # in JSON Schema it asserts nothing, and the others do
         if has_length and "pattern" in schema:
             self.cannot_enforce("a length beside a pattern", where)
+        if "array" in types and schema.get("minItems", 0) > len(schema.get("prefixItems", ())):
+            schema.setdefault("items", schema.pop("unevaluatedItems", True))  # xgrammar's default is none
+        if "object" in types and schema.get("minProperties", 0) > len(schema.get("properties", ())):
+            schema.setdefault("additionalProperties", schema.pop("unevaluatedProperties", True))
         if missing := [key for key in schema.get("required", ()) if key not in schema.get("properties", {})]:
             others = schema.get("additionalProperties", True)
             schema["properties"] = schema.get("properties", {}) | dict.fromkeys(missing, others)

@@ -50,6 +50,8 @@ SCHEMAS = {
     "beside $ref": {"definitions": {"n/m": {"type": "integer"}}, "$ref": "#/definitions/n~1m", "maximum": -3},
     "undeclared": {"type": "object", "required": ["a"], "additionalProperties": {"type": "boolean"}},
     "enum of a type": {"type": "string", "enum": ["é", 1, None]},
+    "any items": record(a={"type": "array", "minItems": 1}, b={"type": "object", "minProperties": 1}),
+    "many places": record(**{f"p{n}": {"type": "null"} for n in range(30)}),
     "no type": {"minimum": 1000},
     "tuple": {"type": "array", "prefixItems": [{"type": "null"}, {"enum": [[1], {"a": 2}]}], "minItems": 2},
     "keywords as names": record(type={"type": "null"}, **{"not": {"const": "a (=b"}}),
