@@ -77,7 +77,7 @@ SHAPES = ("smollm2", *SHAPE_NAMES)
 SHAPES += tuple(f"{shape}:{own}" for shape in ("smollm2", "qwen3.8-27b", "qwen3.6-35b-a3b") for own in FORMATS)
 
 _META, _GPU = torch.device("meta"), torch.device("cuda")
-_EVERYTHING = SamplingNeeds(sampled=True, penalties=True, logprobs=True)
+_EVERYTHING = SamplingNeeds(sampled=True, penalties=True, logprobs=True, biased=True, constrained=True)
 _DISTINCT_LAYERS = 4  # a hybrid target has both kinds among its first four
 
 

@@ -24,7 +24,7 @@ MIXED = [replace(GREEDY, temperature=n % 2 * 1.5, top_k=n % 4, top_p=0.9, seed=n
 LONG = [replace(params, max_tokens=100) for params in MIXED]
 
 
-@pytest.mark.parametrize("needs", [SamplingNeeds(), SamplingNeeds(True, True, True)])
+@pytest.mark.parametrize("needs", [SamplingNeeds(), SamplingNeeds(True, True, True, True, True)])
 def test_the_step_reads_nothing_back(any_pair, needs):
     """A tensor on the `meta` device has no values, so any read fails."""
     loaded = any_pair.engine().pair
