@@ -15,6 +15,7 @@ from dflash.checks import option
 from dflash.errors import OptionError
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOOKUP = "lookup"  # as `draft`, it stands for no drafter model, but copies from the text
 MAX_BATCH = 4096
 MTP = "mtp"  # as `draft`, it stands for the target's own head for multi-token prediction
 MAX_RANKS = 1024
@@ -97,9 +98,17 @@ def _dtype(name: str, value: Any) -> str:
     return checks.choice(name, str(value).removeprefix("torch."), ("auto", "float32", "bfloat16", "float16"))
 
 
-def means_mtp(draft: str | None) -> bool:
+def _stands_for(word: str, draft: str | None) -> bool:
     """A drafter's folder of that name goes first."""
-    return draft == MTP and not os.path.isfile(os.path.join(MTP, "config.json"))
+    return draft == word and not os.path.isfile(os.path.join(word, "config.json"))
+
+
+def means_lookup(draft: str | None) -> bool:
+    return _stands_for(LOOKUP, draft)
+
+
+def means_mtp(draft: str | None) -> bool:
+    return _stands_for(MTP, draft)
 
 
 def _kv_cache(name: str, value: Any) -> KvCacheConfig:
@@ -117,7 +126,8 @@ class EngineOptions:
     )
     draft: str | None = option(
         "auto",
-        "The drafter: a hub id, a folder, mtp (the target's own head), or auto (default).",
+        "The drafter: a hub id, a folder, "
+        "mtp (the target's own head), lookup (copies from the text), or auto (default).",
         _location,
         is_location=True,
         none_help="Decode plainly.",
@@ -161,9 +171,14 @@ class EngineOptions:
         checks.choice,
         ("fp8",),
     )
+    lookup: bool | None = option(
+        None, "Beside a drafter, also draft copies from the text. Default: under --speculation auto.", checks.flag
+    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)
+        if self.lookup is False and means_lookup(self.draft):
+            raise OptionError("draft='lookup' has nothing to draft with under lookup=False; leave one of them out")
         if self.speculation == "chain" and self.tree_size is not None:
             raise OptionError("tree_size needs speculation='tree' or 'auto', not 'chain'")
 

@@ -9,6 +9,10 @@ class OptionError(DFlashError, ValueError):
     """An option has a bad value, or cannot be honoured."""
 
 
+class NoDrafterError(OptionError):
+    """`draft="auto"` knows no drafter for the target."""
+
+
 class PromptError(DFlashError, ValueError):
     """A prompt or a conversation cannot be run."""
 

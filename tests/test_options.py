@@ -67,6 +67,7 @@ BAD = {
         "draft_revision": ["", "/main", True],
         "adapter": ["", 3, ["one", "two"]],
         "quantization": ["int4", True],
+        "lookup": ["yes", 1],
     },
 }
 

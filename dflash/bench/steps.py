@@ -15,7 +15,7 @@ from dflash import checks
 from dflash.bench.latency import cold_first_token_seconds
 from dflash.bench.limits import cache_bytes, mtp_weights, products_seconds, read_bandwidth, step_bytes
 from dflash.bench.shapes import shape_spec
-from dflash.config import MAX_BATCH, EngineOptions, means_mtp
+from dflash.config import MAX_BATCH, MAX_BLOCK_SIZE, EngineOptions, means_lookup, means_mtp
 from dflash.engine.engine import Engine
 from dflash.engine.outputs import require_no_error
 from dflash.errors import OptionError
@@ -89,6 +89,8 @@ def time_steps(
 
 def _room(options: EngineOptions, batch: int, context: int, steps: int, block: int) -> int:
     """The first requests decode while the last are prefilled, and none may end before the timing does."""
+    if options.lookup or means_lookup(options.draft):  # a copy can fill every row
+        block = MAX_BLOCK_SIZE
     return (batch * context // options.max_prefill_tokens + _SETTLING_STEPS + steps + 4) * block
 
 

@@ -20,6 +20,16 @@ class ContextParallelView(PagedView):
 
     ranks: Group = ALONE
 
+    @property
+    def history_addresses(self) -> Tensor:
+        """Every rank keeps all tokens, as if its pages were as large as those of all ranks together."""
+        rows, positions = self.rows, self.positions
+        size = rows.layout.kernel_page_size * rows.layout.world
+        index = torch.arange(len(positions), device=positions.device)
+        request = torch.bucketize(index, rows.starts[1:-1], right=True)
+        pages = rows.table[rows.slots[request], positions // size].long()
+        return (pages * size + positions % size).where(index < rows.starts[-1], -1)
+
     def attend(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         pool = self.cache.pool
         part = partial_attention(self.store(layer, qkv, spec), pool[layer], self.rows, self.max_keys)

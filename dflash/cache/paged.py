@@ -32,6 +32,11 @@ class PagedView:
     def batch_invariant(self) -> bool:
         return self.rows.batch_invariant
 
+    @property
+    def history_addresses(self) -> Tensor:
+        """Where the rows' tokens go in the cache's `TokenHistory`."""
+        return self.addresses
+
     def store(self, layer: int, qkv: Tensor, spec: HeadSpec) -> Tensor:
         """Writes the rows' K/V, and returns their queries."""
         return rope_and_cache(qkv, spec, self.cache.pool[layer], self.addresses, self.cache.dtype)
@@ -82,9 +87,9 @@ class PagedCache:
         self.lengths = torch.zeros(slots, dtype=torch.int64, device=device)
 
     def new_token_history(self) -> TokenHistory:
-        """Allocates room for a token at each address, and after those for the padding's address of -1."""
-        tokens = self.lengths.new_zeros(self.pool.shape[2] + 1)
-        return TokenHistory(tokens, self.lengths, self.table, self.layout.kernel_page_size)
+        """Allocates room for a token at each address of each rank, and after those for the padding's address of -1."""
+        tokens = self.lengths.new_zeros(self.pool.shape[2] * self.layout.world + 1)
+        return TokenHistory(tokens, self.lengths, self.table, self.layout.kernel_page_size * self.layout.world)
 
     def reset(self, slots: Tensor, lengths: Tensor) -> None:
         """Forgets the slots' last requests. The new ones start with a cached prefix of these lengths."""

@@ -35,7 +35,7 @@ class ChatSession:
         """Returns False if Ctrl-C stopped the answer. What it had said until then stays in the conversation."""
         message = {"role": "user", "content": text}
         prompt, pieces = self._prompt(message), list[Piece]()
-        marks = StreamMarks(prompt, self._engine.block_size, self._engine.pair.tokenizer.token_bytes)
+        marks = StreamMarks(prompt, self._engine.step_tokens, self._engine.pair.tokenizer.token_bytes)
         start = time.perf_counter()
         try:
             with closing(self._engine.stream(prompt, self._params)) as stream:  # type: ignore[type-var]

@@ -96,7 +96,12 @@ class Engine:
 
     @property
     def block_size(self) -> int:
-        """The most tokens that a step adds to a request: 1 in plain decoding."""
+        """The anchor and the drafter's drafts: 1 in plain decoding."""
+        return self.core.config.block_size
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens that a step adds to a request. With lookup, that can be more than `block_size`."""
         return self.core.plan.step_tokens
 
     @property

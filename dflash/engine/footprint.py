@@ -7,6 +7,7 @@ from torch import nn
 
 from dflash import checks
 from dflash.config import EngineOptions
+from dflash.engine.fallback import read_pair
 from dflash.engine.resolve import check_options, resolve
 from dflash.errors import OptionError
 from dflash.models.drafters.dflash import Drafter
@@ -48,7 +49,7 @@ def footprint(options: EngineOptions, gpu_bytes: int | None = None, spec: PairSp
     else:
         dtype, device = getattr(torch, options.dtype.replace("auto", "bfloat16")), torch.device("cuda")
         memory = checks.integer("gpu_bytes", gpu_bytes, 1)
-    spec = spec.under(options) if spec else PairSpec.from_options(options)
+    options, spec = (options, spec.under(options)) if spec else read_pair(options)
     part = spec.part(options.tensor_parallel)
     config = resolve(options, part.target, part.draft, dtype, device)
     target, drafter = spec.on_meta(Group(options.tensor_parallel))

@@ -5,7 +5,7 @@ from enum import Enum
 
 import torch
 
-from dflash.config import MAX_BLOCK_SIZE, EngineOptions
+from dflash.config import MAX_BLOCK_SIZE, EngineOptions, means_lookup
 from dflash.errors import OptionError
 from dflash.models.drafters.mtp import MtpSpec
 from dflash.models.drafters.spec import DraftSpec
@@ -16,7 +16,7 @@ from dflash.runner.config import ResolvedConfig
 from dflash.speculation.dflash import DFlashProposerSpec
 from dflash.speculation.mtp import MtpProposerSpec
 from dflash.speculation.proposer import NULL_PROPOSER, ProposerSpec
-from dflash.speculation.shapes import PLAIN, StepShape, adaptive_shapes
+from dflash.speculation.shapes import LOOKUP_ROWS, PLAIN, StepShape, adaptive_shapes, most_rows
 
 
 class Feature(Enum):
@@ -66,7 +66,7 @@ def resolve(
     proposer: ProposerSpec | None = None,
 ) -> ResolvedConfig:
     """The specs are those of one rank's part. A `proposer` stands in for the one that the options choose."""
-    leaner = None
+    leaner, is_given = None, proposer is not None
     if proposer is None:
         proposer = proposer_for(options, draft)
         if isinstance(proposer, DFlashProposerSpec) and _has_quantised_head(target):
@@ -80,10 +80,12 @@ def resolve(
         features.add(Feature.NO_FP8_CORES)
     if Feature.INT8_DRAFTER in features and not has_int8(device):
         features.add(Feature.NO_INT8_GEMM)
+    lookup = bool(options.lookup) if is_given else _uses_lookup(options, proposer)
     if not proposer.max_depth:
         features -= {Feature.TREES, Feature.FP8_DRAFTER, Feature.INT8_DRAFTER}
     _require_supported(features)
-    config = ResolvedConfig(options, target, proposer, _shapes(options, proposer, features), dtype, device, leaner)
+    shapes = _shapes(options, proposer, features, lookup)
+    config = ResolvedConfig(options, target, proposer, shapes, dtype, device, leaner, lookup)
     config.cache_planner()  # refuses bad sizes
     return config
 
@@ -94,13 +96,26 @@ def check_options(options: EngineOptions) -> None:
 
 
 def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpec:
-    if draft is None:
+    if draft is None or means_lookup(options.draft):
         return NULL_PROPOSER
     block_size, kind = options.block_size or draft.block_size, options.draft_quantization
     spec = DFlashProposerSpec(draft, block_size, kind == "fp8", options.tensor_parallel, int8=kind == "int8")
     if isinstance(draft, MtpSpec):
         return MtpProposerSpec(**vars(spec), copies_layer=not (draft.stack.quantization or options.quantization))
     return spec
+
+
+def _uses_lookup(options: EngineOptions, proposer: ProposerSpec) -> bool:
+    """Beside a drafter it is on by default only where `emitted` may change for speed."""
+    if means_lookup(options.draft):
+        if options.draft_quantization not in (None, "auto"):
+            raise OptionError("draft='lookup' has no weights to quantise; leave out draft_quantization")
+        return True
+    if options.lookup and not proposer.max_depth:
+        raise OptionError("lookup=True is for use beside a drafter; to draft with lookup alone, pass draft='lookup'")
+    if options.lookup is None:
+        return proposer.max_depth > 0 and options.speculation == "auto" and not options.deterministic
+    return options.lookup
 
 
 def _has_quantised_head(target: ModelSpec) -> bool:
@@ -146,14 +161,28 @@ def _require_supported(features: set[Feature]) -> None:
         raise OptionError(f"{pair[0].value} is not supported with {pair[1].value}; {UNSUPPORTED[pair]}")
 
 
-def _shapes(options: EngineOptions, proposer: ProposerSpec, features: set[Feature]) -> tuple[StepShape, ...]:
+def _shapes(
+    options: EngineOptions, proposer: ProposerSpec, features: set[Feature], lookup: bool
+) -> tuple[StepShape, ...]:
     chain_rows = proposer.max_depth + 1
     if chain_rows == 1:
-        return (PLAIN,)
+        return _shapes_of_lookup(options) if lookup else (PLAIN,)
     if options.speculation == "chain" or (options.deterministic and Feature.TREES not in features):
         return (StepShape(chain_rows),)
-    paths = sum(proposer.max_children**depth for depth in range(chain_rows))
-    tree_rows = min(options.tree_size or MAX_BLOCK_SIZE, paths)
+    tree_rows = options.tree_size or MAX_BLOCK_SIZE
+    if not lookup:  # a copy fills any rows that are left
+        tree_rows = min(tree_rows, most_rows(proposer.max_depth, proposer.max_children))
     if options.speculation == "tree" or options.deterministic:
         return (StepShape(tree_rows, tree=True),)
-    return adaptive_shapes(chain_rows, None if _conflict(features | {Feature.TREES}) else tree_rows)
+    if _conflict(features | {Feature.TREES}):
+        return adaptive_shapes(max(chain_rows, LOOKUP_ROWS) if lookup else chain_rows, None)
+    return adaptive_shapes(chain_rows, tree_rows)
+
+
+def _shapes_of_lookup(options: EngineOptions) -> tuple[StepShape, ...]:
+    """Lookup alone drafts one branch, so its tree is a chain, which both `block_size` and `tree_size` bound."""
+    default = MAX_BLOCK_SIZE if options.speculation == "tree" else LOOKUP_ROWS
+    rows = min(filter(None, (options.block_size, options.tree_size)), default=default)
+    if options.speculation == "auto" and not options.deterministic:
+        return adaptive_shapes(rows, None)
+    return (StepShape(rows),)

@@ -13,6 +13,7 @@ import torch
 
 from dflash.config import EngineOptions
 from dflash.engine.core import EngineCore, logger
+from dflash.engine.fallback import read_pair
 from dflash.engine.lockstep import LockstepCore
 from dflash.engine.resolve import check_options, resolve
 from dflash.errors import OptionError, RankError
@@ -67,9 +68,9 @@ def _open(
                 raise OptionError(f"the pair was not loaded with quantization={options.quantization!r}")
             draft = given.drafter.spec if given.drafter else None
             return given, resolve(options, given.target.spec, draft, dtype, device, proposer)
-        spec = given.under(options) if given else PairSpec.from_options(options)
+        settled, spec = (options, given.under(options)) if given else read_pair(options)
         part = spec.part(options.tensor_parallel)
-        config = resolve(options, part.target, part.draft, dtype, device, proposer)  # before the weights load
+        config = resolve(settled, part.target, part.draft, dtype, device, proposer)  # before the weights load
         return spec.build(dtype, device, mesh.tensor), config
 
     # Each rank may have the files in another place.
@@ -83,7 +84,7 @@ def _open(
     if memory.notice:
         logger.warning(memory.notice)
     shapes = memory.config.shapes
-    own_policy = policy(shapes) if policy else AdaptivePolicy(shapes, config.step_tokens, device.type == "cuda")
+    own_policy = policy(shapes) if policy else AdaptivePolicy(shapes, config.drafter_rows, device.type == "cuda")
     if mesh.replica.alone:
         return EngineCore(pair, memory, mesh, own_policy)
     secret = hosts.numbers("the seed", own=secrets.randbits(63))[0]
@@ -106,7 +107,7 @@ def _check_commits(pair: Pair, hosts: Hosts) -> None:
 def _plan(pair: Pair, config: ResolvedConfig, mesh: Mesh) -> MemoryPlan:
     models = [model.state_dict() for model in (pair.target, pair.drafter) if model]
     tensors = [(name, tuple(tensor.shape), tensor.dtype) for model in models for name, tensor in model.items()]
-    identity = tensors, config.proposer.taps, config.step_tokens, config.target.max_positions
+    identity = tensors, config.proposer.taps, config.step_tokens, config.lookup, config.target.max_positions
     free = min(mesh.hosts.numbers("the models", identity, free_bytes(pair.device)))
 
     def measure(candidate: ResolvedConfig) -> Peaks:

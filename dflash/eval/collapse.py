@@ -82,13 +82,13 @@ def _draft_alike(pairs: Pairs) -> bool:
     return sum(equal) >= max(2, len(equal) / 2)
 
 
-def _drafter(run: Run) -> tuple[str, str | None] | None:
+def _drafter(run: Run) -> tuple[object, ...] | None:
     """Identifies what drafted. Under "auto" the steps follow the machine's load too, so no two runs are alike."""
-    content = run.setting("draft", "hash")
-    if content is None or run.setting("speculation") == "auto":
+    content, lookup = run.setting("draft", "hash"), run.setting("lookup")
+    if not (content or lookup) or run.setting("speculation") == "auto":
         return None
     quantization = run.setting("options", "draft_quantization")
-    return content, None if quantization == "auto" else quantization
+    return content, lookup, None if quantization == "auto" else quantization
 
 
 def shared_steps(base: RequestResult, new: RequestResult) -> tuple[list[int], list[int]]:

@@ -31,7 +31,7 @@ class LocalBackend(Backend):
     def __init__(self, engine: Engine, speedup: bool, data_parallel: bool) -> None:
         if engine.busy:
             raise OptionError("the engine has requests of its own under way; let them end first")
-        if speedup and engine.pair.drafter is None:
+        if speedup and engine.step_tokens == 1:
             raise OptionError("speedup needs a drafter, to compare with plain decoding")
         self._engine = self._answering = engine
         self._data_parallel = data_parallel
@@ -180,7 +180,7 @@ class LocalBackend(Backend):
             prompt_tokens=len(turn.token_ids),
             prompt=turn.text,
             text=completion.text,
-            marks=last_mark(completion, self._engine.block_size),  # `finish` derives the others
+            marks=last_mark(completion, self._engine.step_tokens),  # `finish` derives the others
             checked_drafts=sum(completion.drafted),
             plain_steps=completion.drafted.count(0),
         )
@@ -193,7 +193,7 @@ class LocalBackend(Backend):
         )
         options = replace(engine.options, max_seq_len=engine.max_seq_len, kv_cache=cache)
         if not self._drafting:
-            options, pair = replace(options, draft=None), replace(pair, drafter=None)
+            options, pair = replace(options, draft=None, lookup=None), replace(pair, drafter=None)
         second = Engine.from_options(options, pair)
         if second.options != options:
             second.close()

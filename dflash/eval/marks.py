@@ -16,23 +16,23 @@ def mark_text(prompt: Sequence[int], result: RequestResult, spelling: TokenBytes
     return "".join(f"{mark}{count}" for mark, count in characters.take(len(result.text)))
 
 
-def last_mark(completion: Completion, block_size: int) -> str:
+def last_mark(completion: Completion, step_tokens: int) -> str:
     """Marks an answer's last token. A step that was cut ends on a draft, and the counts do not tell whether it was."""
-    may_be_cut = completion.emitted and completion.emitted[-1] < min(block_size, completion.drafted[-1] + 1)
+    may_be_cut = completion.emitted and completion.emitted[-1] < min(step_tokens, completion.drafted[-1] + 1)
     return UNDECIDED if may_be_cut else CORRECTED
 
 
 class StreamMarks:
     """Marks an answer while it grows. Each piece must be one step, as it is for the only caller of an `Engine`."""
 
-    def __init__(self, prompt: Sequence[int], block_size: int, spelling: TokenBytes) -> None:
-        self._characters, self._block_size = _CharacterMarks(prompt, spelling), block_size
+    def __init__(self, prompt: Sequence[int], step_tokens: int, spelling: TokenBytes) -> None:
+        self._characters, self._step_tokens = _CharacterMarks(prompt, spelling), step_tokens
 
     def spans(self, piece: Piece) -> list[Span]:
         """Returns the parts of the piece's text."""
         count = len(piece.token_ids)
         whole = piece.completion
-        marks = _of_tokens(whole, last_mark(whole, self._block_size)) if whole else _of_step(count)
+        marks = _of_tokens(whole, last_mark(whole, self._step_tokens)) if whole else _of_step(count)
         self._characters.add(piece.token_ids, marks[len(marks) - count :], final=piece.completion is not None)
         spans, start = [], 0
         for mark, length in self._characters.take(len(piece.text)):

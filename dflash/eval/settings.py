@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dflash import __version__, known
-from dflash.config import EngineOptions
+from dflash.config import LOOKUP, EngineOptions, means_lookup
 from dflash.engine.engine import Engine
 from dflash.engine.resolve import resolve
 from dflash.errors import OptionError
@@ -32,7 +32,7 @@ def default_thinking(engine: Engine) -> bool | None:
 def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineOptions:
     """Turns `deterministic` on where the engine supports it without changing what is verified."""
     wanted = replace(options, deterministic=True)
-    if spec.draft is None:
+    if spec.draft is None and not means_lookup(options.draft):
         wanted = replace(wanted, speculation="chain", tree_size=None)
     elif options.speculation == "auto":
         return options
@@ -45,17 +45,20 @@ def deterministic_if_possible(options: EngineOptions, spec: PairSpec) -> EngineO
 
 def describe(engine: Engine, workload: TokenizedWorkload) -> dict[str, Any]:
     options, pair = engine.options, engine.pair
-    largest, speculation = engine.core.config.shapes[-1], options.speculation
-    if options.deterministic:
+    config, speculation = engine.core.config, options.speculation
+    largest = config.shapes[-1]
+    if options.deterministic and speculation == "auto":
         speculation = "tree" if largest.tree else "chain"
+    draft = {"name": LOOKUP, "hash": None} if config.lookup else None
     template = None if workload.raw else digest(pair.tokenizer.backend.chat_template)
     return workload.settings | {
         "model": _checkpoint(pair.target_source),
-        "draft": _checkpoint(pair.draft_source) if pair.drafter else None,
+        "draft": _checkpoint(pair.draft_source) if pair.drafter and config.drafter_rows else draft,
+        "lookup": config.lookup or None,
         "template": template,
         "special_tokens_as_text": workload.keeps_tokens_as_text or None,
         "block_size": engine.block_size,
-        "speculation": speculation if pair.drafter else None,
+        "speculation": speculation if engine.step_tokens > 1 else None,
         "tree_size": largest.rows if largest.tree else None,
         "deterministic": options.deterministic,
         # As a token limit it counts only where it can cut an answer. Its default follows the device's memory.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from dflash.config import LOOKUP
 from dflash.eval.comparison import Comparison, Fall
 from dflash.eval.run import Run, Speedup
 from dflash.eval.summary import Split, Summary, summarize
@@ -117,6 +118,8 @@ def describe_speculation(run: Run, summary: Summary) -> str:
         parts.append(f"{summary.checked_drafts:.1f} drafts checked a step")
     if mode and summary.plain_steps:
         parts.append(f"speculation was off in {summary.plain_steps} of {summary.steps} steps")
+    if run.setting("lookup"):
+        parts.append("lookup alone" if run.setting("draft", "name") == LOOKUP else "with lookup")
     if run.settings.get("deterministic"):
         parts.append("deterministic")
     return "; ".join(parts)

@@ -8,8 +8,8 @@ import psutil
 import torch
 from torch import nn
 
-from dflash.config import EngineOptions, means_mtp
-from dflash.errors import CheckpointError, OptionError
+from dflash.config import EngineOptions, means_lookup, means_mtp
+from dflash.errors import CheckpointError, NoDrafterError, OptionError
 from dflash.models.drafters.dflash import Drafter
 from dflash.models.drafters.mtp import MtpHead, mtp_spec
 from dflash.models.drafters.spec import DraftSpec, draft_spec
@@ -86,6 +86,8 @@ class PairSpec:
         adapter: str | None = None,
     ) -> "PairSpec":
         """Reads and checks the configs. No weights are downloaded but an adapter's."""
+        if means_lookup(draft):
+            draft = None
         if draft is None and draft_revision is not None:
             raise OptionError("draft_revision is given, but there is no drafter; leave it out")
         source = open_target(model, revision, adapter)
@@ -109,9 +111,9 @@ class PairSpec:
             return cls(target, head, source, files, base, edited)
         if draft == "auto":
             if (published := known_pair(source)) is None:
-                raise OptionError(
-                    f"no drafter is known for {model}: pass one with draft= (--draft), "
-                    "train one with `dflash train`, or decode plainly with draft=None (--no-draft)"
+                raise NoDrafterError(
+                    f"no drafter is known for {model}: pass one with draft= (--draft), train one with `dflash train`, "
+                    "copy from the text with draft='lookup', or decode plainly with draft=None (--no-draft)"
                 )
             draft = published.drafter
         drafts = Source(draft, "drafter", draft_revision)

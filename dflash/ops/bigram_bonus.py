@@ -19,7 +19,7 @@ DEPTH_PENALTY = 0.2  # off each draft's log-probability, which makes a tree wide
 
 
 class TokenHistory(NamedTuple):
-    """The requests' cached tokens, at the addresses of their K/V."""
+    """The requests' cached tokens, in the pages of their K/V. Every rank has them all."""
 
     tokens: Tensor  # [addresses]
     lengths: Tensor  # [all slots]

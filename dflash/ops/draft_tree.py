@@ -21,6 +21,7 @@ class GrownTree(NamedTuple):
     parents: Tensor
     depths: Tensor
     ancestors: Tensor  # bit `j` is set for row `j`, the row itself included
+    scores: Tensor  # the log-probability of the path to each row
 
 
 @op
@@ -30,7 +31,7 @@ def grow_tree(logprobs: Tensor, candidates: Tensor, anchors: Tensor, rows: int) 
     requests, depth, k = candidates.shape
     request = torch.arange(requests, device=anchors.device)
     logprobs = logprobs.where(logprobs > UNLIKELY, UNLIKELY)
-    out = GrownTree(*anchors.new_zeros(4, requests, rows))
+    out = GrownTree._make((*anchors.new_zeros(4, requests, rows), logprobs.new_zeros(requests, rows)))
     out.tokens[:, 0], out.ancestors[:, 0] = anchors, 1
     frontier = logprobs.new_full((requests, rows * k), -torch.inf)  # each row's children that are not yet in the tree
     frontier[:, :k] = logprobs[:, 0, 0]
@@ -44,6 +45,7 @@ def grow_tree(logprobs: Tensor, candidates: Tensor, anchors: Tensor, rows: int) 
             above + 1,
             out.ancestors[request, parent] | (out.ancestors[:, 0] << row),
         )
+        out.scores[:, row] = score[:, 0]
         children = score + logprobs[request, (above + 1).clamp(max=depth - 1), rank]
         frontier[:, row * k : (row + 1) * k] = children.where(above[:, None] + 1 < depth, -torch.inf)
     return out

@@ -10,7 +10,8 @@ from dflash.config import EngineOptions
 from dflash.models.spec import ModelSpec
 from dflash.ops.dispatch import drafter_dtype
 from dflash.runner.graphs import buckets
-from dflash.speculation.proposer import ProposerSpec
+from dflash.speculation.lookup import LookupProposer
+from dflash.speculation.proposer import Proposer, ProposerResources, ProposerSpec
 from dflash.speculation.shapes import StepShape, shapes_at
 
 _ATTENTION_EFFICIENCY = 0.8  # its arithmetic's speed over that of the rest of a layer, on an H100
@@ -25,11 +26,26 @@ class ResolvedConfig:
     dtype: torch.dtype
     device: torch.device
     leaner_proposer: ProposerSpec | None = None  # takes the place of `proposer` where memory is short
+    lookup: bool = False  # copies from the text are drafted too; beside the null proposer, they alone are
+
+    @property
+    def drafter_rows(self) -> int:
+        """The anchor and the most drafts on a path of `proposer`, or 0 if that drafts nothing."""
+        return self.proposer.max_depth and self.proposer.max_depth + 1
+
+    @property
+    def block_size(self) -> int:
+        """The value of that option, with its default; 1 in plain decoding."""
+        return self.drafter_rows or self.shapes[-1].rows
 
     @property
     def step_tokens(self) -> int:
-        """The most tokens that a step adds to a request."""
-        return self.proposer.max_depth + 1
+        """The most tokens that a step adds to a request. A copy can fill all of a step's rows."""
+        return max(self.block_size, self.shapes[-1].rows) if self.lookup else self.block_size
+
+    @property
+    def needs_history(self) -> bool:
+        return self.lookup or self.proposer.needs_history(self.shapes)
 
     @property
     def step_rows(self) -> int:
@@ -60,6 +76,10 @@ class ResolvedConfig:
         weights = (widths + spec.layers * 3 * inner) * spec.hidden_size
         per_key = spec.attention_layers * 2 * spec.heads * spec.head_dim / self.options.context_parallel
         return _ATTENTION_EFFICIENCY * weights / per_key
+
+    def build_proposer(self, resources: ProposerResources) -> Proposer:
+        own = self.proposer.build(resources)
+        return LookupProposer(own, self.proposer, resources.history) if self.lookup and resources.history else own
 
     def cache_groups(self) -> list[CacheGroup]:
         """Lists the groups in the order in which `pool_ratio` and `stats()` have them."""

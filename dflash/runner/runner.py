@@ -51,7 +51,7 @@ def build_step(
     kv_cache = target_cache(plan, slots, device, mesh.context)
     own_pools = [pool for pool in plan.paged if pool.group.owner is CacheOwner.PROPOSER]
     contexts = {pool.name: DraftContext(pool, plan, slots, device) for pool in own_pools}
-    history = kv_cache.new_token_history() if config.proposer.needs_history(config.shapes) else None
+    history = kv_cache.new_token_history() if config.needs_history else None
     recurrent = None
     if spec.delta and plan.recurrent:
         sizes = spec.recurrent_layers, plan.recurrent.pages, slots, largest_bucket, config.batch_rows(largest_bucket)
@@ -59,7 +59,7 @@ def build_step(
     max_rows = max(bucket * shapes_at(bucket, config.shapes)[-1].rows for bucket in buckets(largest_bucket))
     step = ModelStep(
         target=pair.target,
-        proposer=config.proposer.build(ProposerResources(pair, contexts, history, mesh.replica)),
+        proposer=config.build_proposer(ProposerResources(pair, contexts, history, mesh.replica)),
         taps=config.proposer.taps,
         step_tokens=config.step_tokens,
         slot_table=SlotTable(max_batch, device),

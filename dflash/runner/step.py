@@ -112,7 +112,7 @@ class ModelStep:
                 along(path, features).flatten(0, 1),
             )
         if self.history:
-            self.history.tokens[output.view.addresses.view_as(tree.tokens)[:, :depth]] = tokens
+            self.history.tokens[output.view.history_addresses.view_as(tree.tokens)[:, :depth]] = tokens
         if needs.penalties:
             self.sampler.penalties.commit(batch.slots, tokens, counts)
         self.proposer.observe(batch, tokens.flatten(), features, counts)
@@ -139,7 +139,7 @@ class ModelStep:
         choices = self.choose(batch, output.hidden, output.positions[last], needs)
         output.view.commit(None, counts)
         if self.history:
-            self.history.tokens[output.view.addresses] = tokens
+            self.history.tokens[output.view.history_addresses] = tokens
         self.proposer.observe(batch, tokens, output.features, counts)
         self.slot_table.advance(batch.slots, counts, known.where(known >= 0, choices.tokens.clamp(min=0)))
 

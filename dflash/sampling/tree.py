@@ -17,6 +17,7 @@ class Tree:
     parents: Tensor
     depths: Tensor | None = None  # None for a chain, where row `i` has depth `i` ...
     ancestors: Tensor | None = None  # ... and sees the rows up to itself
+    scores: Tensor | None = None  # the log-probability of the path to each row, where the proposer knows it
 
     @classmethod
     def chain(cls, tokens: Tensor) -> "Tree":

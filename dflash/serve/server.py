@@ -18,8 +18,8 @@ import uvicorn
 from dflash.config import EngineOptions
 from dflash.engine.async_engine import AsyncEngine
 from dflash.engine.engine import Engine
+from dflash.engine.fallback import read_pair
 from dflash.errors import OptionError, RankError
-from dflash.models.pair import PairSpec
 from dflash.request import SamplingParams
 from dflash.serve.app import Service, make_app
 from dflash.serve.defaults import FILE, sampling_defaults
@@ -47,7 +47,7 @@ def serve(
 
     Every rank calls it, and only the first has a `listener`.
     """
-    spec = PairSpec.from_options(engine_options)
+    engine_options, spec = read_pair(engine_options)
     assert spec.target_source is not None
     defaults, unapplied = sampling_defaults(spec.target_source, sampling)
     for key, value in unapplied.items():

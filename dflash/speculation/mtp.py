@@ -172,4 +172,4 @@ def _best_rows(rows: int, max_depth: int, tokens: Tensor, parents: Tensor, depth
     ancestors, above = 1 << row, parents
     for _ in range(max_depth.bit_length()):  # each round doubles the ancestors looked at
         ancestors, above = ancestors | ancestors.gather(1, above), above.gather(1, above)
-    return Tree(tokens.gather(1, best), parents, depths.gather(1, best), ancestors)
+    return Tree(tokens.gather(1, best), parents, depths.gather(1, best), ancestors, scores.gather(1, best))

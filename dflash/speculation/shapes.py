@@ -5,13 +5,15 @@ from typing import NamedTuple
 from dflash.config import MAX_BLOCK_SIZE
 
 _LONGEST_SHORT_CHAIN = 8  # with so few rows a tree gains little over a chain
-_MAX_TREE_ROWS = 2048  # in a batch; it bounds a step's memory
+_MAX_BATCH_ROWS = 2048  # of trees and long chains; it bounds a step's memory
+_LONGEST_USUAL_CHAIN = 16
+LOOKUP_ROWS = 32  # of a chain that lookup fills, unless an option says otherwise
 
 
 class StepShape(NamedTuple):
     rows: int  # the anchor included; with 1, speculation is off
     tree: bool = False
-    batch_rows: int = _MAX_TREE_ROWS  # the policy chooses it only where the whole batch has no more rows
+    batch_rows: int = _MAX_BATCH_ROWS  # the policy chooses it only where the whole batch has no more rows
 
 
 PLAIN = StepShape(1)
@@ -27,4 +29,13 @@ def adaptive_shapes(chain_rows: int, tree_rows: int | None) -> tuple[StepShape, 
 
 def shapes_at(batch: int, shapes: tuple[StepShape, ...]) -> tuple[StepShape, ...]:
     """Returns the first of `shapes`, as far as a batch of this size may use them."""
-    return shapes[:1] + tuple(shape for shape in shapes[1:] if not shape.tree or shape.rows * batch <= shape.batch_rows)
+    return shapes[:1] + tuple(
+        shape
+        for shape in shapes[1:]
+        if shape.rows * batch <= shape.batch_rows or (not shape.tree and shape.rows <= _LONGEST_USUAL_CHAIN)
+    )
+
+
+def most_rows(depth: int, children: int) -> int:
+    """Counts the rows of a full tree."""
+    return sum(children**level for level in range(depth + 1))

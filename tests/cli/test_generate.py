@@ -85,7 +85,7 @@ def test_logprobs_are_listed_by_generate_and_refused_by_eval(cli, pair):
         (["a", "--pool-ratio", "0.8,0.3"], "pool_ratio must sum to 1"),
         (["a", "--stop-token-ids", "1,6"], "stop_token_ids holds 6"),
         (["a", "--no-draft"], "contradict"),
-        (["a", "--draft", "auto"], "--draft"),
+        (["a", "--draft", "auto", "--no-lookup"], "--draft"),
         (["a", "--draft", "./absent"], "no such folder"),
         (["a", "--draft", ""], "--draft must be"),
         (["a", "--raw", "--system", "b"], "--system"),

@@ -63,7 +63,7 @@ def test_auto_uses_trees_only_where_they_are_supported(resolved):
     assert resolved(Feature.DETERMINISTIC).shapes == (StepShape(4),)
     assert resolved(Feature.DETERMINISTIC, Feature.TREES).shapes == (StepShape(64, tree=True),)
     assert resolved(Feature.HYBRID).shapes == resolved().shapes
-    assert resolved(Feature.CONTEXT_PARALLEL).shapes == (StepShape(1), StepShape(2), StepShape(4))
+    assert resolved(Feature.CONTEXT_PARALLEL).shapes == tuple(StepShape(2**power) for power in range(6))
 
 
 def test_an_engine_refuses_before_it_loads(pair, monkeypatch):

@@ -87,5 +87,5 @@ def test_a_refusal_comes_before_any_weights_are_fetched(hub, publish, name, targ
     publish(name, TARGET | target)
     publish(ITS_DRAFTER, DRAFTER | drafter)
     with pytest.raises(error, match=message):
-        Engine(name, device="cpu")
+        Engine(name, device="cpu", lookup=False)
     assert not [file for _, _, file in hub.asked if "safetensors" in file]

@@ -146,9 +146,9 @@ def test_configs_saved_by_a_windows_editor(pair, spare, encoding):
     assert run(spare) == run(pair)
 
 
-def test_auto_asks_for_a_drafter(pair):
+def test_auto_without_lookup_asks_for_a_drafter(pair):
     with pytest.raises(OptionError, match=r"no drafter is known.*--draft.*--no-draft"):
-        pair.engine(draft="auto")
+        pair.engine(draft="auto", lookup=False)
 
 
 def test_weights_that_outgrow_the_memory_are_refused_before_they_load(pair, monkeypatch):

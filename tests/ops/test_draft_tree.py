@@ -14,11 +14,12 @@ def best_paths(logprobs, candidates, count):
     for ranks in (ranks for length in range(depth + 1) for ranks in product(range(k), repeat=length)):
         score = sum(scores[d][(0, *ranks)[d]][rank] for d, rank in enumerate(ranks))
         paths.append((-score, [int(candidates[d, rank]) for d, rank in enumerate(ranks)]))
-    return [path for _, path in sorted(paths)[:count]]
+    costs, best = zip(*sorted(paths)[:count], strict=True)
+    return list(best), pytest.approx([-cost for cost in costs], abs=1e-5)
 
 
 def paths_of(tree, request):
-    tokens, parents, depths, ancestors = (part[request].tolist() for part in tree)
+    tokens, parents, depths, ancestors = (part[request].tolist() for part in tree[:4])
     rows = [[0]]
     for row in range(1, len(tokens)):
         rows.append([*rows[parents[row]], row])
@@ -37,7 +38,8 @@ def test_the_tree_holds_the_best_paths_in_order(form, by_parent, depth, k, rows)
     tree = form(grow_tree)(logprobs, candidates, ints([70, 80]), rows)
     assert tree.tokens[:, 0].tolist() == [70, 80]
     for request in range(2):
-        assert paths_of(tree, request) == best_paths(logprobs[request], candidates[request], rows)
+        found = paths_of(tree, request), tree.scores[request].tolist()
+        assert found == best_paths(logprobs[request], candidates[request], rows)
 
 
 @both_forms

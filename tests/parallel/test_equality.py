@@ -38,6 +38,7 @@ CASES = [
     case("hybrid", tensor=2, speculation="tree"),
     case("dense", context=2, interleave=1),
     case("dense", context=2, interleave=4),
+    case("dense", context=2, interleave=2, draft="lookup"),
     case("hybrid", context=2, interleave=2),
     case("dense", context=4, interleave=1),
     case("dense", context=4, interleave=4),

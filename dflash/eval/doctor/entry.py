@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from dflash.config import EngineOptions
+from dflash.config import EngineOptions, means_lookup
 from dflash.engine.engine import Engine
 from dflash.errors import OptionError
 from dflash.eval.backend import Backend
@@ -42,8 +42,10 @@ def diagnose(
 
 
 def require_chain(options: EngineOptions) -> None:
-    if options.draft is None:
+    if options.draft is None or means_lookup(options.draft):
         raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
+    if options.lookup:
+        raise OptionError("the doctor examines the drafter alone; leave out lookup")
     if options.draft_quantization not in (None, "auto"):
         raise OptionError("the doctor examines the drafter as it is stored; leave out draft_quantization")
     if options.speculation != "chain":

@@ -17,7 +17,7 @@ BONUS, GROWTH, DEPTH_PENALTY = (
 
 
 @triton.jit
-def _tokens_at(tokens, pages, position, length, other, PAGE: tl.constexpr):
+def tokens_at(tokens, pages, position, length, other, PAGE: tl.constexpr):
     page = tl.load(pages + position // PAGE, position < length, other=0).to(tl.int64)
     token = tl.load(tokens + page * PAGE + position % PAGE, position < length, other=0)
     return tl.where(position < length, token, other).to(tl.int32)
@@ -41,8 +41,8 @@ def _bigram_bonus(
     pairs = tl.zeros((BK, BK), tl.float32)
     for first in range(tl.maximum(length - WINDOW, 0), length, TILE):
         position = first + tl.arange(0, TILE)
-        before = parents[:, None] == _tokens_at(tokens, pages, position, length, -1, PAGE)[None, :]
-        after = _tokens_at(tokens, pages, position + 1, length, anchor, PAGE)[:, None] == children[None, :]
+        before = parents[:, None] == tokens_at(tokens, pages, position, length, -1, PAGE)[None, :]
+        after = tokens_at(tokens, pages, position + 1, length, anchor, PAGE)[:, None] == children[None, :]
         pairs = tl.dot(before.to(tl.float16), after.to(tl.float16), pairs)
     logprobs += request * request_stride + depth * depth_stride
     scores = tl.load(logprobs + k, k < K, other=float("-inf"))[None, :]
