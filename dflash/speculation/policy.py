@@ -52,6 +52,7 @@ _PRIOR_WEIGHT = 2.0  # in requests times steps
 _FIRST_DRAFT = 0.7  # how often it is taken to be right, before any step
 _GROWTH = (1.3, 0.75, 0.7)  # a size's extra tokens over those of the size below, until they are seen
 _PROBE_SHARE = 0.006  # of the time that may be lost to trying one other size
+_MOST_BACKOFF = 4  # while speculation stays off, probes get up to this many times rarer
 _LEAST_LOSS = 0.1  # of a step, which is what a probe is charged at least
 _UNTIMED_PENALTY = 1.05
 _DRAFTER_SHARE = 0.2  # of the target's work on the same rows
@@ -63,6 +64,7 @@ class _Probes:
 
     last_run: list[float]  # by size
     clock: float = 0.0
+    last_paid: float = 0.0  # when a size that drafts was last the best
 
 
 @dataclass
@@ -124,12 +126,16 @@ class AdaptivePolicy:
         """Only a step that drafts can tell that drafting pays again, and only a step that runs renews its cost."""
         captured, probes = timings.captured, timings.probes
         above = min((other for other in captured if other > best), default=best + 1)
-        for other in (above, best + 1, best - 1):
+        if best:
+            probes.last_paid = probes.clock
+        # While speculation is off, one size is enough: any step that drafts tells how often the first draft is right.
+        for other in (above, best + 1, best - 1) if best else (above,):
             if 0 <= other < len(rates):
-                loss = costs[other] * max(1 - rates[other] / rates[best], _LEAST_LOSS)
-                if other not in captured and (best > 0 or above in captured):
-                    loss += self._capture_seconds
-                if (probes.clock - probes.last_run[other]) * _PROBE_SHARE >= loss:
+                wait = costs[other] * max(1 - rates[other] / rates[best], _LEAST_LOSS) / _PROBE_SHARE
+                wait = min(max(wait, (probes.clock - probes.last_paid) / _MOST_BACKOFF), wait * _MOST_BACKOFF)
+                if other not in captured:
+                    wait += self._capture_seconds / _PROBE_SHARE
+                if probes.clock - probes.last_run[other] >= wait:
                     return other
         return best
 
@@ -184,7 +190,7 @@ class AdaptivePolicy:
     def _work(self, bucket: int, shape: StepShape) -> float:
         """Gives a rough cost, in no unit, for sizes that were not timed yet."""
         work = float(self._free_rows + bucket * shape.rows)
-        if shape.rows > 1:
+        if shape.rows > 1 and self._draft_rows:
             work += _DRAFTER_SHARE * (self._free_rows + bucket * self._draft_rows)
         return work
 

@@ -131,3 +131,19 @@ def test_the_runner_tells_each_steps_load(pair, monkeypatch):
     engine.generate([[1] * 4], SamplingParams(max_tokens=4, ignore_eos=True))
     engine.generate([[1] * 4, [2] * 70], SamplingParams(max_tokens=4, ignore_eos=True, temperature=1))
     assert set(chosen) == set(timed) == {Load(1, 0, GREEDY), Load(2, 2, SamplingNeeds(sampled=True))}
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_probes_get_rarer_while_speculation_stays_off(batch):
+    policy = fresh()
+    run(policy, batch, 1000, 0)
+    chosen, speed = run(policy, batch, 2000, 0)
+    assert len(set(chosen)) == 2
+    assert speed > 0.997
+
+
+def test_a_probe_waits_until_it_has_earned_the_capture_of_its_graph():
+    policy = fresh()
+    run(policy, 4, 300, 0)
+    assert set(run(policy, 64, 1000, 0)[0]) == {1}
+    assert usual(run(policy, 64, 10_000, 0.95)[0][-200:]) > 1
