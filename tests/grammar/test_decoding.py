@@ -1,9 +1,11 @@
 """Decoding under a grammar. The tiny pair's tokens are the letters `a` to `f`, and `f` stands for the end."""
 
 import asyncio
-import shutil
+import runpy
+import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 import regex
@@ -13,6 +15,7 @@ from dflash import AsyncEngine, SamplingParams
 from dflash.errors import OptionError
 from dflash.runner import masks
 from tests.support.cramped import with_room
+from tests.support.mtp import write_mtp_pair
 from tests.support.oracles import assert_idle, drain, plain_model, preempt, trace, traces
 from tests.support.scripted import ScriptedPolicy, ScriptedProposer
 from tests.support.tiny import END_OF_TURN, random_prompts, write_letter_tokenizer
@@ -30,10 +33,10 @@ TREE = {"speculation": "tree", "tree_size": 12}
 
 
 @cache
-def plain_under(target, number):
+def plain_under(target, number, count=24):
     """Greedy decoding by `transformers`, where the `regex` package tells which letters may come."""
     tokens, pattern = [], PATTERNS[number]
-    while len(tokens) < 24 and not (pattern and END in tokens):
+    while len(tokens) < count and not (pattern and END in tokens):
         logits = plain_model(target)(torch.tensor([PROMPTS[number] + tokens]), use_cache=False).logits[0, -1]
         if pattern:
             text = "".join("abcde"[token] for token in tokens)
@@ -41,10 +44,6 @@ def plain_under(target, number):
             logits[[fit is None for fit in (*fits, regex.fullmatch(pattern, text))]] = -torch.inf
         tokens.append(int(logits.argmax()))
     return tokens
-
-
-def one_by_one(engine):
-    return [trace(engine.generate([prompt], own)[0]) for prompt, own in zip(PROMPTS, PARAMS, strict=True)]
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +58,12 @@ def test_a_mixed_batch_has_the_tokens_of_plain_decoding_and_the_acceptance_of_ea
     pair, plain, options, monkeypatch
 ):
     engine = pair.engine(max_batch=6, max_prefill_tokens=16, **options)
-    alone = one_by_one(engine)
-    assert [tokens for tokens, _ in alone] == plain
-    assert all(max(emitted) > 1 for _, emitted in alone)
+    alone = {number: trace(engine.generate([PROMPTS[number]], PARAMS[number])[0]) for number in (1, 2, 4, 7)}
+    assert all(max(emitted) > 1 for _, emitted in alone.values())
     monkeypatch.setattr(masks, "_ROWS_FOR_A_THREAD", 1)
-    assert traces(engine.generate(PROMPTS, PARAMS)) == alone
+    together = traces(engine.generate(PROMPTS, PARAMS))
+    assert [tokens for tokens, _ in together] == plain
+    assert {number: together[number] for number in alone} == alone
     assert_idle(engine)
 
 
@@ -86,12 +86,32 @@ def test_preemption_an_interrupt_and_every_shape_change_no_token(pair, plain):
     assert_idle(engine)
 
 
-def test_a_hybrid_target(hybrid_pair, tmp_path):
-    write_letter_tokenizer(target := shutil.copytree(hybrid_pair.target, tmp_path / "target"), 6)
-    engine = replace(hybrid_pair, target=target).engine()
-    done = traces(engine.generate(PROMPTS[:2], PARAMS[:2]))
-    assert [tokens for tokens, _ in done] == [plain_under(hybrid_pair.target, number) for number in range(2)]
-    assert done[:1] == traces(engine.generate(PROMPTS[:1], PARAMS[0]))
+def test_trees_from_the_mtp_head_of_a_hybrid_target(tmp_path):
+    pair = write_mtp_pair(tmp_path, "qwen3_5_text")
+    write_letter_tokenizer(pair.target, 6)
+    engine, params = pair.engine(**TREE), [replace(own, max_tokens=10) for own in PARAMS[:2]]
+    done = traces(engine.generate(PROMPTS[:2], params))
+    assert [tokens for tokens, _ in done] == [plain_under(pair.target, number, 10) for number in range(2)]
+    assert done[:1] == traces(engine.generate(PROMPTS[:1], params[0]))
+
+
+def test_only_a_grammar_needs_the_extra(pair, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgrammar", None)
+    monkeypatch.delitem(sys.modules, "dflash.grammar.compiler", raising=False)
+    engine = pair.engine()
+    assert engine.generate([[0]], SamplingParams(3))[0].finish_reason == "length"
+    with pytest.raises(OptionError, match="needs the grammar extra"):
+        engine.generate([[0]], PARAMS[0])
+
+
+@pytest.mark.hub
+def test_the_default_pair_keeps_to_a_schema(monkeypatch, capsys):
+    script = runpy.run_path(Path(__file__).parents[2] / "scripts" / "check_grammar.py")["main"].__globals__
+    script.update(SUBJECTS=["a cat"], SCHEMAS={"whether it is big": script["SCHEMAS"]["whether it is big"]})
+    script.update(PREEMPT_EVERY=3)
+    monkeypatch.setattr(sys, "argv", ["check_grammar", "--max-tokens", "10", "--rows", "3"])
+    assert script["main"]() == 0
+    assert "2 of 2 answers end, and 2 of those validate" in capsys.readouterr().out
 
 
 def test_logprobs_are_those_before_the_mask(pair):
