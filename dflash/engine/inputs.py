@@ -11,7 +11,7 @@ from dflash.chat.call import CLOSER, OPENER
 from dflash.chat.history import fit_history
 from dflash.chat.options import ChatOptionError, ChatOptions
 from dflash.chat.reply import THINK, THINK_END, ReplyFormat
-from dflash.chat.template import ChatTemplate
+from dflash.chat.template import ChatTemplate, opens_reasoning
 from dflash.checks import is_integer
 from dflash.errors import OptionError, PromptError
 from dflash.models.tokenizer import Conversation, Tokenizer, check_conversation
@@ -29,6 +29,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 logger = logging.getLogger("dflash")
 
 _TAGS = (THINK, THINK_END, OPENER, CLOSER)
+_OPENING_TOKENS = 16  # these hold a tag and the white space after it
 
 
 class PromptTooLongError(PromptError):
@@ -114,7 +115,7 @@ class InputProcessor:
         """Returns a request for each of the params. They share one list of the prompt's tokens."""
         given = [self._checked_params(params) for params in each]
         ids, spelling = self._checked_ids(prompt.ids), self.tokenizer.spelling(prompt.shown)
-        grammars = [self._grammar(params, prompt) for params in given]
+        grammars = [self._grammar(params, prompt._replace(ids=ids)) for params in given]
         with self._issuing:
             first, self.issued = self.issued, self.issued + len(given)
         return [
@@ -136,7 +137,14 @@ class InputProcessor:
     def _grammar(self, params: SamplingParams, prompt: Encoded) -> "RequestGrammar | None":
         if not needs_grammar(params, prompt):
             return None
-        return self._grammars.compile(params, prompt.reply, prompt.shown & self._special_ids(_TAGS))
+        reply, tags = prompt.reply or ReplyFormat("content"), prompt.shown & self._special_ids(_TAGS)
+        if prompt.reply is None and self.opens_reasoning(prompt.ids):  # a caller has rendered the chat itself
+            reply = ReplyFormat("reasoning")
+            tags |= self.special_tags(reply)
+        return self._grammars.compile(params, reply, tags)
+
+    def opens_reasoning(self, prompt: list[int]) -> bool:
+        return opens_reasoning(self.tokenizer.decode(prompt[-_OPENING_TOKENS:], shown=self._special_ids(_TAGS)))
 
     @cached_property
     def _grammars(self) -> "Grammars":

@@ -34,9 +34,8 @@ class Grammars:
         self._compiler = cache(self._new_compiler)
         self._making_compiler = threading.Lock()
 
-    def compile(self, params: SamplingParams, reply: ReplyFormat | None, tags: frozenset[int]) -> RequestGrammar:
+    def compile(self, params: SamplingParams, reply: ReplyFormat, tags: frozenset[int]) -> RequestGrammar:
         """Of the special tokens, an answer can have only these `tags`, and a stop token at its end."""
-        reply = reply or ReplyFormat("content")
         option = params.grammar_option or ("response_format" if reply.json_schema else "tools")
         end_ids = self._tokenizer.eos_ids.union(params.stop_token_ids)
         with _about(option):

@@ -168,7 +168,8 @@ def test_the_grammar_begins_after_the_reasoning(inputs):
     )
     answers = ["yes", "<think>\nno</think>\n\nyes", "no\n</think>\n\nyes", "<think>yes", "<think></think>no"]
     assert [takes(may, answer) for answer in answers] == [True, True, False, False, False]
-    assert [takes(must, answer) for answer in answers] == [False, True, True, False, False]
+    for request in (must, inputs.request(must.prompt, params)):
+        assert [takes(request, answer) for answer in answers] == [False, True, True, False, False]
     for request in (closed, chat(inputs, "bare", params), inputs.request([1], params)):
         assert [takes(request, answer) for answer in answers] == [True, False, False, False, False]
 
