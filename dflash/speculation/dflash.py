@@ -123,7 +123,7 @@ class DFlashProposer:
         own = self.drafter.candidates(self.target, hidden, anchors, batch.batch_invariant)
         logprobs, candidates = map(self.ranks.broadcast, own)
         scores = logprobs
-        if self.history:
+        if self.history and not self.drafter.spec.scores_edges:
             scores = add_bigram_bonus(logprobs[:, :, 0], candidates, anchors, batch.slots, self.history)
         return Proposal(Tree(*grow_tree(scores, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1))
 
