@@ -95,6 +95,12 @@ def test_trees_from_the_mtp_head_of_a_hybrid_target(tmp_path):
     assert done[:1] == traces(engine.generate(PROMPTS[:1], params[0]))
 
 
+def test_drafts_that_are_copied_from_the_text(pair, plain):
+    done = pair.engine(draft="lookup", **TREE).generate(PROMPTS[:2], PARAMS[:2])
+    assert [one.token_ids for one in done] == plain[:2]
+    assert all(max(one.emitted) > 1 for one in done)
+
+
 def test_only_a_grammar_needs_the_extra(pair, monkeypatch):
     monkeypatch.setitem(sys.modules, "xgrammar", None)
     monkeypatch.delitem(sys.modules, "dflash.grammar.compiler", raising=False)
