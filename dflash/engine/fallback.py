@@ -1,10 +1,11 @@
-"""What drafts for a target that `draft="auto"` knows no drafter for."""
+"""What drafts for a target that `draft="auto"` knows no drafter for: its MTP head, or else lookup."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
-from dflash.config import LOOKUP, EngineOptions
-from dflash.errors import NoDrafterError
+from dflash.config import LOOKUP, MTP, EngineOptions
+from dflash.errors import CheckpointError, NoDrafterError
 from dflash.models.pair import PairSpec
 from dflash.parallel.environment import launched_rank
 
@@ -17,13 +18,20 @@ def read_pair(options: EngineOptions) -> tuple[EngineOptions, PairSpec]:
     try:
         return options, PairSpec.from_options(options)
     except NoDrafterError:
+        with suppress(CheckpointError):  # it has no MTP head, or none that can run
+            if options.draft_revision is None:
+                return _read_with(replace(options, draft=MTP), "its own MTP head drafts")
         needs_a_model = options.draft_revision or options.draft_quantization not in (None, "auto")
         if needs_a_model or options.lookup is False:
             raise
+    return _read_with(replace(options, draft=LOOKUP), "drafts are copied from the text")
+
+
+def _read_with(options: EngineOptions, what_happens: str) -> tuple[EngineOptions, PairSpec]:
+    spec = PairSpec.from_options(options)
     if launched_rank() == 0:
         logging.getLogger("dflash").warning(
-            f"no drafter is known for {options.model}, so drafts are copied from the text (draft='lookup'); "
+            f"no drafter is known for {options.model}, so {what_happens} (draft={options.draft!r}); "
             "`dflash train` makes a drafter"
         )
-    options = replace(options, draft=LOOKUP)
-    return options, PairSpec.from_options(options)
+    return options, spec

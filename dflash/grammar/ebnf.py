@@ -32,7 +32,9 @@ def json_value(schema: Schema | bool) -> Format:
     places, rules = count(), []
     for line in str(Grammar.from_json_schema(json.dumps(schema, ensure_ascii=False))).splitlines():
         rule, mark, lookahead = line.replace(_LOOSE_CHARACTER, _JSON_CHARACTER).partition(_LOOKAHEAD)
-        rule = _SPACE.sub(lambda _: f"space_{min(next(places), _SPACE_RULES - 1)}", _SPACE_BEFORE_SEPARATOR.sub("", rule))
+        rule = _SPACE.sub(
+            lambda _: f"space_{min(next(places), _SPACE_RULES - 1)}", _SPACE_BEFORE_SEPARATOR.sub("", rule)
+        )
         rules.append(rule + mark + lookahead)
     rules += [f"space_{place} ::= {_SPACES}" for place in range(min(next(places), _SPACE_RULES))]
     return ebnf("\n".join(rules))

@@ -11,7 +11,7 @@ from torch import nn
 from dflash.config import EngineOptions, means_lookup, means_mtp
 from dflash.errors import CheckpointError, NoDrafterError, OptionError
 from dflash.models.drafters.dflash import Drafter
-from dflash.models.drafters.mtp import MtpHead, mtp_spec
+from dflash.models.drafters.mtp import MtpHead, lists_mtp_head, mtp_spec
 from dflash.models.drafters.spec import DraftSpec, draft_spec
 from dflash.models.linear import Linear
 from dflash.models.loading.checkpoint import in_dtype, load_weights, random_weights, stored_tensors
@@ -91,7 +91,8 @@ class PairSpec:
         if draft is None and draft_revision is not None:
             raise OptionError("draft_revision is given, but there is no drafter; leave it out")
         source = open_target(model, revision, adapter)
-        target, base, edited = target_spec(source.json("config.json"), source.label), None, frozenset[str]()
+        config = source.json("config.json")
+        target, base, edited = target_spec(config, source.label), None, frozenset[str]()
         if isinstance(source, AdaptedSource):
             lora = Adapter(source.adapter, target)
             target, base, edited = lora.spec, target, frozenset(lora.edits)
@@ -102,18 +103,19 @@ class PairSpec:
         if means_mtp(draft):
             if draft_revision is not None:
                 raise OptionError("the MTP head is part of the target, which revision pins; leave out draft_revision")
-            head, files = mtp_spec(source.json("config.json"), target, source.label), MtpSource(source)
-            if not files.files:
+            head, files = mtp_spec(config, target, source.label), MtpSource(source)
+            if not (files.holds_head() if files.has_weights() else lists_mtp_head(config)):
                 raise CheckpointError(
-                    f"{source.label} has no MTP head: none of its tensors is named mtp.*. `transformers` drops them "
+                    f"{source.label} has no MTP head: no tensor is named mtp.layers.*. `transformers` drops them "
                     "when it saves a model; use another draft (--draft), or copy them over from the base"
                 )
             return cls(target, head, source, files, base, edited)
         if draft == "auto":
             if (published := known_pair(source)) is None:
+                own_head = "take its own head with draft='mtp', " if lists_mtp_head(config) else ""
                 raise NoDrafterError(
                     f"no drafter is known for {model}: pass one with draft= (--draft), train one with `dflash train`, "
-                    "copy from the text with draft='lookup', or decode plainly with draft=None (--no-draft)"
+                    f"{own_head}copy from the text with draft='lookup', or decode plainly with draft=None (--no-draft)"
                 )
             draft = published.drafter
         drafts = Source(draft, "drafter", draft_revision)

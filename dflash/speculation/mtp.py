@@ -103,7 +103,7 @@ class MtpProposer:
         view.commit(None, counts)
 
         size, rows = self.context.layout.page_size, torch.arange(len(tokens), device=tokens.device)
-        requests = torch.bucketize(rows, batch.starts[1:-1], right=True)
+        requests = torch.bucketize(rows, batch.starts[1:], right=True).clamp(max=len(batch.slots) - 1)
         lengths, reached = self.context.lengths[batch.slots[requests]], view.positions + 1
         is_last = (view.addresses >= 0) & (reached <= lengths) & ((reached == lengths) | (reached % size == 0))
         self.page_states.index_copy_(0, (view.addresses // size).where(is_last, SCRATCH_PAGE), features)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dflash import known
-from dflash.config import MTP
+from dflash.config import LOOKUP, MTP
 from dflash.errors import OptionError
 from dflash.models.loading.source import Source
 from dflash.models.loading.target_source import known_pair
@@ -32,7 +32,7 @@ def open_init(options: TrainOptions) -> Source | None:
     """Opens the drafter to start from, once, so that its config, weights and hash are of one commit."""
     if options.init is None:
         return None
-    if options.init in ("lookup", MTP) and not os.path.isdir(options.init):
+    if options.init in (LOOKUP, MTP) and not os.path.isdir(options.init):
         raise OptionError(f"init must be a drafter's checkpoint; {options.init} can be served, but not trained")
     is_shipped = options.init == known.DEFAULT_NAME
     if options.init_revision is not None and (is_shipped or os.path.isdir(os.path.expanduser(options.init))):

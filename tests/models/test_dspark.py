@@ -101,8 +101,8 @@ def test_a_large_batch_is_drafted_in_groups(spark, monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("hybrid", "options"),
-    [(False, {"draft_quantization": "fp8"}), (False, {"speculation": "tree", "tree_size": 8}), (True, {})],
-    ids=["fp8", "tree", "hybrid"],
+    [(False, {"draft_quantization": "fp8"}), (True, {"speculation": "tree", "tree_size": 8})],
+    ids=["dense fp8 chain", "hybrid tree"],
 )
 def test_each_request_is_as_it_is_alone(spark, hybrid_pair, device, hybrid, options):
     own = tiny.TinyPair(hybrid_pair.target, spark.draft) if hybrid else spark

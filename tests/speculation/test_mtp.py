@@ -23,7 +23,7 @@ from tests.support import quantised, tiny
 from tests.support.hazards import assert_like_solo_runs
 from tests.support.hub import mock_hub
 from tests.support.mtp import reference_logits, write_mtp_pair
-from tests.support.oracles import plain
+from tests.support.oracles import plain, traces
 from tests.support.ranks import results
 from tests.support.scripted import ScriptedPolicy
 
@@ -78,16 +78,31 @@ def test_the_logits_equal_the_formulas_also_after_a_cached_prefix(request, monke
 
 
 def test_its_cache_keeps_up_while_speculation_is_off(dense, monkeypatch):
-    options = {"speculation": "auto", "block_size": 4, "kv_cache": PAGES, "max_batch": 1}
+    options = {"speculation": "auto", "lookup": False, "block_size": 4, "kv_cache": PAGES, "max_batch": 1}
     engine = dense.engine(policy=ScriptedPolicy([0] * 5 + [2] * 9), **options)
     assert error_of(engine, dense.target, PROMPT, record(monkeypatch, "run_head")) < 2e-4
+
+
+def test_a_trees_rows_have_the_scores_of_their_paths(dense, monkeypatch):
+    proposals = record(monkeypatch, "propose")
+    engine = dense.engine(max_batch=1, speculation="tree", block_size=4, tree_size=10)
+    (out,) = engine.generate([PROMPT], PARAMS)
+    text, tree = PROMPT + out.token_ids[: 1 + sum(out.emitted[:-1])], proposals[len(out.emitted) - 1].tree
+    paths = [[token for token in path[1:] if token >= 0] for path in tree.paths().tolist()[1:]]
+    wanted = [
+        reference_logits(dense.target, text, path[:-1]).log_softmax(-1)[range(len(path)), path].sum() for path in paths
+    ]
+    torch.testing.assert_close(tree.scores[0, 1:], torch.stack(wanted), atol=2e-4, rtol=0)
+    assert wanted == sorted(wanted, reverse=True)
+    assert tree.depths[0, 1:].tolist() == [*map(len, paths)]
+    assert len({tuple(path[:-1]) for path in paths if len(path) > 1}) > 2
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("dense", {"draft_quantization": "fp8"}), ("dense", {"speculation": "tree", "tree_size": 6}), ("experts", {})],
-    ids=["fp8", "tree", "experts"],
+    [("dense", {"draft_quantization": "fp8"}), ("experts", {"speculation": "tree", "tree_size": 6, "lookup": True})],
+    ids=["dense fp8 chain", "hybrid tree with lookup"],
 )
 def test_each_request_is_as_it_is_alone(request, device, kind, options):
     assert_like_solo_runs(request.getfixturevalue(kind), device=device, block_size=3, **options)
@@ -191,13 +206,40 @@ def drop_head(target, into=None):
         (target / f"{WEIGHTS}.index.json").write_text(json.dumps({"weight_map": files}))
 
 
+def test_auto_takes_the_head_where_the_files_have_one_and_says_so(dense, spare, caplog, cli):
+    engine = dense.engine(draft="auto")
+    assert traces(engine.generate([PROMPT], PARAMS)) == traces(dense.engine().generate([PROMPT], PARAMS))
+    assert [record.message.count("draft='mtp'") for record in caplog.records] == [1]
+    for command in ("eval", "check", "doctor"):
+        code, _, error = cli(
+            command, "--model", dense.target, "--device", "cpu", *["--min-acceptance", 2] * (command == "check")
+        )
+        assert (code, "no drafter is known" in error, "draft='mtp'" in error) == (2, True, True)
+    drop_head(spare.target)
+    caplog.clear()
+    assert spare.engine(draft="auto").pair.drafter is None
+    assert [record.message.count("draft='lookup'") for record in caplog.records] == [1]
+    with pytest.raises(CheckpointError, match="has no MTP head"):
+        spare.engine()
+
+
+def test_a_plan_needs_only_the_config_and_a_stray_tensor_is_no_head(spare, cli):
+    (spare.target / WEIGHTS).unlink()
+    code, out, _ = cli("plan", *spare.flags)
+    assert (code, "draft pool" in out) == (0, True)
+    with pytest.raises(CheckpointError, match=f"has no {WEIGHTS}"):
+        spare.engine()
+    save_file({"mtp.fc.weight": torch.ones(2, 2)}, spare.target / WEIGHTS)
+    assert footprint(EngineOptions(spare.target, device="cpu")).config.options.draft == "lookup"
+
+
 @pytest.mark.parametrize("file", [WEIGHTS, "model_mtp.safetensors"])
 def test_on_the_hub_it_is_found_before_any_weights_are_fetched(dense, spare, monkeypatch, tmp_path, file):
     if file != WEIGHTS:
         drop_head(spare.target, into=file)
     with mock_hub(monkeypatch, tmp_path / "cache") as hub:
         hub.publish("me/target", spare.target)
-        assert footprint(EngineOptions("me/target", "mtp", device="cpu")).drafter_bytes
+        assert footprint(EngineOptions("me/target", device="cpu")).drafter_bytes
         assert not list((tmp_path / "cache").rglob("snapshots/*/*.safetensors"))
         loaded = Engine("me/target", draft="mtp", device="cpu").pair.drafter
     torch.testing.assert_close(loaded.state_dict(), dense.engine().pair.drafter.state_dict())
@@ -212,3 +254,4 @@ def test_what_cannot_run_is_named(pair, spare):
         tiny.edit_config(spare.target, **{key: value})
         with pytest.raises(CheckpointError, match=key):
             spare.engine()
+        assert spare.engine(draft="auto").pair.drafter is None

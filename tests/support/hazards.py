@@ -28,7 +28,9 @@ def assert_like_solo_runs(pair, **options):
 
     prompts, params = [*PROMPTS, branch], [*PARAMS, PARAMS[0]]
     alone = replace(engine.options, max_batch=1, max_prefill_tokens=64, kv_cache=KvCacheConfig())
-    plainly = Engine.from_options(replace(alone, draft=None, max_batch=4), replace(engine.pair, drafter=None))
+    plainly = Engine.from_options(
+        replace(alone, draft=None, lookup=None, max_batch=4), replace(engine.pair, drafter=None)
+    )
     assert [out.token_ids for out in outs] == [out.token_ids for out in plainly.generate(prompts, params)]
     for out, prompt, own in zip(outs, prompts, params, strict=True):
         assert trace(out) == trace(Engine.from_options(alone, engine.pair).generate([prompt], own)[0])

@@ -18,7 +18,7 @@ from dflash.models.spec import ModelSpec, refuse_keys
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 
-LAYERS_KEY = "mtp_num_hidden_layers"
+_LAYERS_KEY = "mtp_num_hidden_layers"
 _BLOCK_SIZE = 8  # Qwen's published figures are for 7 drafts
 
 
@@ -27,20 +27,25 @@ class MtpSpec(DraftSpec):
     """Its one tap is the target's last layer, and it has no mask token."""
 
 
-def text_keys(config: dict[str, Any]) -> dict[str, Any]:
+def _text_keys(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the keys of a target's text model, with or without the multimodal wrapper."""
     text = config.get("text_config")
     return config | text if isinstance(text, dict) else config
 
 
+def lists_mtp_head(config: dict[str, Any]) -> bool:
+    """A fine-tune's config may list a head that its files lack."""
+    return bool(_text_keys(config).get(_LAYERS_KEY))
+
+
 def mtp_spec(config: dict[str, Any], target: ModelSpec, label: str) -> MtpSpec:
     """`config` is the target's."""
-    keys = text_keys(config)
+    keys = _text_keys(config)
     if not str(keys.get("model_type")).startswith("qwen3_5"):
         raise CheckpointError(f"{label} has no MTP head that this engine can run; only Qwen3.5's family has one")
     refuse_keys(keys, ("mtp_use_dedicated_embeddings",), label)
-    if keys.get(LAYERS_KEY) not in (None, 1):
-        raise CheckpointError(f"{label}: {LAYERS_KEY} in config.json is {keys[LAYERS_KEY]!r}; only 1 is supported")
+    if keys.get(_LAYERS_KEY) not in (None, 1):
+        raise CheckpointError(f"{label}: {_LAYERS_KEY} in config.json is {keys[_LAYERS_KEY]!r}; only 1 is supported")
     experts = target.experts and replace(target.experts, layers=frozenset({0}))
     stack = replace(target, layers=1, recurrent=frozenset(), delta=None, experts=experts)
     return MtpSpec(stack, _BLOCK_SIZE, mask_token_id=0, taps=(target.layers - 1,), masks=(Mask(),))

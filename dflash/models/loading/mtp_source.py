@@ -9,7 +9,7 @@ from dflash.config import MTP
 from dflash.errors import CheckpointError
 from dflash.models.loading.source import WEIGHTS, Source
 from dflash.models.loading.target_source import AdaptedSource
-from dflash.models.loading.weight_file import mtp_name
+from dflash.models.loading.weight_file import MTP_PREFIX, mtp_name
 
 
 class MtpSource(Source):
@@ -27,17 +27,22 @@ class MtpSource(Source):
         return self._target.json(file)
 
     def weight_files(self) -> list[Path]:
-        return [self._target.weight_file(name) for name in self.files]
+        return [self._target.weight_file(name) for name in self._tensors] or self._target.weight_files()
+
+    def has_weights(self) -> bool:
+        """`dflash plan` also takes a folder that holds a config alone."""
+        return self._target.offers(*WEIGHTS)
+
+    def holds_head(self) -> bool:
+        """Tells whether the files have the head's layer, and fetches no weights for that."""
+        return any(name.startswith(f"{MTP_PREFIX}layers.") for names in self._tensors.values() for name in names)
 
     @cached_property
-    def files(self) -> list[str]:
-        """Names the files without fetching them. A fine-tune often has none, though its config still lists the head.
-
-        A quantiser may save the head beside `model.safetensors`, in a file that only the index names.
-        """
+    def _tensors(self) -> dict[str, list[str]]:
+        """The head's tensors by their files. A quantiser may save them beside `model.safetensors`, and add an index."""
         (single, index), target = WEIGHTS, self._target
-        names = {single} if target.offers(single) else set()
-        if target.has(index, needed=not names):
+        files = {single} if target.offers(single) else set()
+        if target.has(index, needed=not files):
             with suppress(CheckpointError):  # loading the target reports a damaged index, if it needs one
-                names |= {file for tensor, file in target.weight_map().items() if mtp_name(tensor)}
-        return [name for name in sorted(names) if any(map(mtp_name, target.names_in(name)))]
+                files |= {file for tensor, file in target.weight_map().items() if mtp_name(tensor)}
+        return {file: own for file in sorted(files) if (own := [*filter(None, map(mtp_name, target.names_in(file)))])}

@@ -48,7 +48,7 @@ def quantised_mtp_head(head: MtpHead, target: Target, copy_of: CopyOf, copies_la
 
 def _linears_in(modules: Iterable[nn.Module]) -> list[Linear]:
     branches = [module for module in modules if isinstance(module, Attention | FeedForward)]
-    return [module for branch in branches for module in branch.children() if isinstance(module, Linear)]
+    return [module for branch in branches for module in branch.children() if type(module) is Linear]
 
 
 def _with_copies(model: M, linears: list[Linear], copy_of: CopyOf, kept: Iterable[object] = ()) -> M:
