@@ -15,6 +15,7 @@ from typing import Any
 from dflash.errors import OptionError, PromptError
 from dflash.models.tokenizer import Tokenizer
 from dflash.prompts.rows import RowReader
+from dflash.prompts.tools import read_response_format
 from dflash.serve.bodies import ChatBody, Message, TextBody
 from dflash.serve.protocol import prompts_of
 
@@ -62,6 +63,10 @@ class TrafficLog:
         row: dict[str, Any] = {"category": "chat", "messages": [*map(_message, body.messages)]}
         if body.tools and body.tool_choice != "none":  # else the model does not see them
             row["tools"] = [{"type": tool.type, "function": tool.function} for tool in body.tools]
+            if body.tool_choice != "auto":
+                row["tool_choice"] = body.tool_choice
+        if read_response_format(body.response_format):
+            row["response_format"] = body.response_format
         return [row]
 
     def _text(self, prompt: str | list[int]) -> str:

@@ -52,6 +52,13 @@ def test_chats_are_read_back_as_the_same_tokens(served, caplog):
     assert (caplog.text, log.stat().st_mode & 0o777, "secret" in log.read_text()) == ("", 0o600, False)
 
 
+def test_what_constrains_the_answer_is_read_back(served):
+    client, log, _ = served
+    asked = [{"response_format": {"type": "json_object"}}, {"tools": TOOLS, "tool_choice": "required"}]
+    assert [client.ask(CHAT, {"messages": user("a")} | fields)[0] for fields in asked] == [200, 200]
+    assert [record.constraints for record in load_prompts(log)] == [asked[0], {"tool_choice": "required"}]
+
+
 def test_each_prompt_of_a_completion_is_a_row(served):
     client, log, tokenizer = served
     assert client.ask(TEXT, {"prompt": ["first", tokenizer.encode("second<|im_end|>")]})[0] == 200
