@@ -12,7 +12,7 @@ from versus.jobs import CHUNK_SIZE, MAX_SEQ_LEN, Answer
 from versus.order import Order
 
 # Each is only a default: the caller's environment wins.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
@@ -26,7 +26,7 @@ _WEIGHT_STD = 0.02  # as in our `random_weights`
 
 
 def vllm_engine(order: Order) -> Answer:
-    for name, value in _ENVIRONMENT.items():
+    for name, value in ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     import vllm
 
