@@ -1,6 +1,7 @@
 """Makes a typer command of a function and a list of flags, and merges those flags with `--config`."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -50,9 +51,10 @@ class Command:
         app.command(self.run.__name__, cls=_CarefulCommand, help=inspect.getdoc(self.run))(callback)
 
     def _merge(self, typed: dict[str, Any]) -> Given:
-        given = {}
+        given, config = {}, None
         if typed["config"] is not None:
-            given = read_config(_CONFIG.parse([typed["config"]], _CONFIG.name), (*self.flags, *self.passed_over))
+            config = _CONFIG.parse([typed["config"]], _CONFIG.name)
+            given = read_config(config, (*self.flags, *self.passed_over))
         for flag in self.flags:
             value = typed[flag.key]
             if flag.none_help and typed[f"no_{flag.key}"]:
@@ -63,6 +65,14 @@ class Command:
                 given[flag.key] = value
             elif value is not None and value != []:
                 given[flag.key] = flag.parse(value if flag.many else [value], flag.name)
+        for key in OUTPUTS:
+            if (
+                config
+                and config.is_file()
+                and key in given
+                and os.path.realpath(given[key]) == os.path.realpath(config)
+            ):
+                raise OptionError(f"--{key} would overwrite {config}, which is also --config")
         return given | {name: typed[name] for name in self.arguments}
 
 

@@ -84,7 +84,7 @@ def opened(given: Given) -> Iterator[tuple["Engine | Server", Sequence["PromptRe
     local_only = [flag.name for flag in ENGINE_FLAGS if flag.key in given and flag.key != "model"]
     if local_only:
         raise OptionError(f"{', '.join(local_only)} cannot be set on a running server; leave that out with --base-url")
-    prompts = _prompts(given)
+    prompts = read_prompts(given)
     with opened_server(given, given.get("model")) as server:
         yield server, prompts
 
@@ -108,7 +108,7 @@ def opened_engine(given: Given) -> Iterator[tuple["Engine", Sequence["PromptReco
             raise OptionError("--speedup times both sides without the prefix cache; leave out --prefix-caching")
         given = given | {"prefix_caching": False}
     options = engine_options(given, speculation="chain")
-    prompts = _prompts(given)
+    prompts = read_prompts(given)
 
     from dflash.engine.engine import Engine
     from dflash.eval.settings import deterministic_if_possible
@@ -146,7 +146,7 @@ def measure(
     return run
 
 
-def _prompts(given: Given) -> Sequence["PromptRecord"]:
+def read_prompts(given: Given) -> Sequence["PromptRecord"]:
     """Loads the prompts, once the flags that need no model have been checked."""
     from dflash.prompts import load_prompts
 

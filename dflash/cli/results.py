@@ -18,7 +18,7 @@ def check_outputs(given: Given) -> None:
     """Refuses a destination that cannot be written, or that is another of the command's files."""
     inputs = {"prompts": "--prompts", "baseline": "--baseline", "base": "the baseline", "new": "the new run"}
     taken = {os.path.realpath(given[key]): name for key, name in inputs.items() if given.get(key)}
-    if (journal := _journal_path(given)) and taken.setdefault(os.path.realpath(journal), "") != "":
+    if (journal := journal_path(given)) and taken.setdefault(os.path.realpath(journal), "") != "":
         raise OptionError(f"--out would save its answers to {journal}, which the command reads")
     for key in ("out", "report", "junit", "markdown"):
         if key in given:
@@ -35,7 +35,7 @@ class Results:
     def __init__(self, given: Given) -> None:
         from dflash.eval import Journal
 
-        self.journal = Journal(_journal_path(given), given.get("resume", False))
+        self.journal = Journal(journal_path(given), given.get("resume", False))
         self._given = given
         self._failures: list[str] = []
 
@@ -79,7 +79,7 @@ class Results:
             )
 
 
-def _journal_path(given: Given) -> Path | None:
+def journal_path(given: Given) -> Path | None:
     """Returns the place beside `--out`, or None if that is no ordinary file."""
     out: Path | None = given.get("out")
     if out is None or str(out).startswith("/dev/") or (os.path.exists(out) and not os.path.isfile(out)):

@@ -44,9 +44,14 @@ def change_interval(base: Sequence[RequestResult], new: Sequence[RequestResult])
     units = [_units(run, grouping) for run in (base, new)]
     if min(np.count_nonzero(of_run[:, 1]) for of_run in units) < 2:
         return None
-    (before, before_without), (after, after_without) = map(_leave_one_out, units)
-    centre, half_width = math.log(after / before), _half_width(np.log(after_without / before_without))
+    (before, _), (after, _) = map(_leave_one_out, units)
+    centre, half_width = math.log(after / before), log_ratio_half_width(*units)
     return math.expm1(centre - half_width), math.expm1(centre + half_width)
+
+
+def log_ratio_half_width(base: np.ndarray, new: np.ndarray) -> float:
+    """Returns half the interval of the log of one pooled rate over another. A row holds a unit's tokens and cost."""
+    return _half_width(np.log(_leave_one_out(new)[1] / _leave_one_out(base)[1]))
 
 
 def _units(requests: Sequence[RequestResult], grouping: Sequence[RequestResult]) -> np.ndarray:

@@ -52,7 +52,7 @@ class Journal:
 
     def open(self, settings: dict[str, Any], hashes: Mapping[str, str], backend: Backend) -> list[Entry]:
         """Returns the answers that the run need not ask for. `hashes` are those of its prompts, by id."""
-        path = self._named or _cache_folder() / f"{digest([_identity(settings), list(hashes.items())])}.partial"
+        path = self._named or cache_folder() / f"{digest([_identity(settings), list(hashes.items())])}.partial"
         self.path = path.with_name(f"{path.name}.{backend.replica}") if backend.replica else path
         self._settings, self._writes, self._begun = settings, backend.replica is not None, False
         self.entries = []
@@ -148,5 +148,5 @@ def _identity(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: value for key, value in flat_settings(settings) if key not in _MAY_CHANGE}
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "dflash" / "runs"

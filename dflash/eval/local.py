@@ -51,14 +51,18 @@ class LocalBackend(Backend):
         engine = self._engine
         workload = TokenizedWorkload(records, params, engine.pair.tokenizer, engine.max_seq_len, thinking, raw)
         self._workload, self._longest = workload, min(workload.longest, engine.max_seq_len)
+        self.compile_grammars(workload)
+        return workload
+
+    def compile_grammars(self, workload: Workload) -> None:
+        """Checks the prompts' grammars, and compiles them before the clock starts."""
         for turn in workload.first_turns:
             try:
-                prompt, own, keywords = self._request(workload, turn)
-                if keywords or own.grammar_option:  # this checks its grammar, and compiles it before the clock starts
-                    engine.core.inputs.from_either(prompt, own, keywords)
+                prompt, own, keywords = self.request_for(workload, turn)
+                if keywords or own.grammar_option:
+                    self._engine.core.inputs.from_either(prompt, own, keywords)
             except OptionError as error:
                 raise PromptError(f"prompt {turn.id!r:.60}: {error}") from None
-        return workload
 
     def describe(self, workload: Workload) -> dict[str, Any]:
         assert isinstance(workload, TokenizedWorkload)
@@ -92,7 +96,7 @@ class LocalBackend(Backend):
                 while waiting and len(added) < max_added:
                     turn = waiting.popleft()
                     if len(turn.token_ids) < engine.max_seq_len:
-                        prompt, params, keywords = self._request(workload, turn)
+                        prompt, params, keywords = self.request_for(workload, turn)
                         added[engine.add(prompt, params, **keywords)] = turn
                     else:  # an earlier answer took more tokens as text than when it was written
                         ended.append((turn, Completion("", [], turn.token_ids, "error", [])))
@@ -146,7 +150,7 @@ class LocalBackend(Backend):
                     found[turn.id] = difference
         return found
 
-    def _request(self, workload: Workload, turn: Turn) -> tuple[Any, SamplingParams, dict[str, Any]]:
+    def request_for(self, workload: Workload, turn: Turn) -> tuple[Any, SamplingParams, dict[str, Any]]:
         """Returns the arguments of `Engine.add`. A grammar must know the reply's form, so it needs the messages."""
         record, params = turn.record, workload.params_for(turn)
         if record.response_format:

@@ -71,11 +71,15 @@ def describe(engine: Engine, workload: TokenizedWorkload) -> dict[str, Any]:
         "versions": _versions(),
         "hardware": {
             "device": pair.device.type,
-            "name": torch.cuda.get_device_name(pair.device) if pair.device.type == "cuda" else platform.machine(),
+            "name": device_name(pair.device),
             "dtype": str(pair.dtype).removeprefix("torch."),
             "threads": torch.get_num_threads(),
         },
     }
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
 
 
 def _checkpoint(source: Source | None) -> dict[str, Any]:

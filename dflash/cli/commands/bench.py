@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SHAPES = "qwen3-4b, qwen3-8b, qwen3.5-4b, qwen3.5-9b, qwen3.8-27b, qwen3-30b-a3b or qwen3.6-35b-a3b"
 _FLAGS = (
     Flag("shape", TEXT, f"Random weights of a published size, in place of --model and --draft: {_SHAPES}."),
-    Flag("batch", INTEGER, "Batch sizes, such as 1,32. Default: 1.", many=True),
+    Flag("batch", INTEGER, "Batch sizes, such as 1,32. Default: the config file's max_batch, or 1.", many=True),
     Flag("context", INTEGER, "Prompt lengths. Default: 512.", many=True),
     Flag("steps", INTEGER, "Steps to time for each. Default: 50."),
     Flag("json", PATH, "Also write the figures to this file."),
@@ -58,7 +58,7 @@ def bench(given: Given) -> None:
 
     from dflash.bench.steps import time_steps
 
-    sizes = given.get("batch", [1]), given.get("context", [512]), given.get("steps", 50)
+    sizes = given.get("batch", [given.get("max_batch", 1)]), given.get("context", [512]), given.get("steps", 50)
     subject = f"{shape} shape, random weights" if shape else options.model
     subject += f", {quantization}" if quantization else ""
     results: list[StepTiming] = []
@@ -90,4 +90,4 @@ def _print_row(t: "StepTiming", title: str | None) -> None:
     print("  ".join(f"{cell:>{len(name)}}" for cell, name in zip(cells, headings, strict=True)), flush=True)
 
 
-COMMAND = Command(bench, _FLAGS)
+COMMAND = Command(bench, _FLAGS, passed_over=[flag for flag in ENGINE_FLAGS if flag.key == "max_batch"])

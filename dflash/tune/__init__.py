@@ -1,0 +1,1 @@
+"""`dflash tune`: times drafters and settings on the user's prompts, and chooses among them."""
