@@ -27,7 +27,9 @@ def case(pair, tensor=1, context=1, interleave=None, **options):
 
 def name_of(case):
     pair, tensor, context, interleave, options = case
-    return "-".join(filter(None, (pair, f"t{tensor}c{context}", interleave and f"i{interleave}", *options.values())))
+    return "-".join(
+        filter(None, (pair, f"t{tensor}c{context}", interleave and f"i{interleave}", *map(str, options.values())))
+    )
 
 
 CASES = [
@@ -38,7 +40,7 @@ CASES = [
     case("hybrid", tensor=2, speculation="tree"),
     case("dense", context=2, interleave=1),
     case("dense", context=2, interleave=4),
-    case("dense", context=2, interleave=2, draft="lookup"),
+    case("dense", context=2, interleave=2, draft="lookup", block_size=4),
     case("hybrid", context=2, interleave=2),
     case("dense", context=4, interleave=1),
     case("dense", context=4, interleave=4),
