@@ -51,14 +51,27 @@ def sound_gates(beta, g, sizes, number, head, KEY_HEADS, HEADS):
 
 
 @triton.jit
+def _later_pair(_, __, first, second):
+    return first, second
+
+
+@triton.jit
+def _joined_in_pairs(inverse, corners, PRECISION: tl.constexpr):
+    return inverse - tl.dot(tl.dot(inverse, corners, input_precision=PRECISION), inverse, input_precision=PRECISION)
+
+
+@triton.jit
 def _inverse_of_unit_triangle(strict, PRECISION: tl.constexpr):
     """Inverts the identity plus a strict triangle, by joining diagonal blocks in pairs: a series would cancel."""
     apart = tl.arange(0, strict.shape[0])[:, None] ^ tl.arange(0, strict.shape[0])[None, :]
     inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -strict, 0.0))
-    for level in tl.static_range(1, 6):
-        if 1 << level < strict.shape[0]:
-            joined = tl.dot(inverse, tl.where(apart >> level == 1, strict, 0.0), input_precision=PRECISION)
-            inverse -= tl.dot(joined, inverse, input_precision=PRECISION)
+    LEVELS: tl.constexpr = 4 + strict.shape[0] // 32  # the logarithm of 16, 32 or 64
+    if PRECISION == "tf32x3":  # unrolled, it would take long to compile
+        for level in range(1, LEVELS):
+            inverse = _joined_in_pairs(inverse, tl.where(apart >> level == 1, strict, 0.0), PRECISION)
+    else:
+        for level in tl.static_range(1, LEVELS):
+            inverse = _joined_in_pairs(inverse, tl.where(apart >> level == 1, strict, 0.0), PRECISION)
     return inverse
 
 
@@ -93,6 +106,8 @@ def _solve(
     queries, own = number.to(tl.int64) * (2 * KEY_HEADS + HEADS) + key_head, number.to(tl.int64) * HEADS + head
     q, k = tl.load(mixed + cells(queries, ROWS, BD)), tl.load(mixed + cells(queries + KEY_HEADS, ROWS, BD))
     beta, g = sound_gates(beta, g, sizes, number, head, KEY_HEADS, HEADS)
+    # This scan changes nothing. Without it, each thread would load and compute the gates of all rows that it uses.
+    beta, g = tl.associative_scan((beta, g), 0, _later_pair)
     decayed = tl.cumsum(g, 0) if ancestors is None else tl.sum(tl.where(seen, g[:, None], 0.0), 0)
     if slots is None:
         tl.store(decays + own * ROWS + t, decayed)
@@ -102,14 +117,21 @@ def _solve(
         fade = tl.exp(old_after[:, None] + decayed[None, :])
         fade = tl.where(fade == fade, fade, 0.0)
         crossings += cells(2 * own, BACKLOG, ROWS)
-        tl.store(crossings, tl.dot(old_k, tl.trans(k), input_precision="ieee") * fade)
-        tl.store(crossings + BACKLOG * ROWS, tl.dot(old_k, tl.trans(q), input_precision="ieee") * fade)
+        tl.store(crossings, tl.dot(old_k, tl.trans(k), input_precision=PRECISION) * fade)
+        tl.store(crossings + BACKLOG * ROWS, tl.dot(old_k, tl.trans(q), input_precision=PRECISION) * fade)
 
     between = tl.exp(decayed[None, :] - decayed[:, None])
     between = tl.where(seen & (between == between), between, 0.0)
-    tl.store(scores + cells(own, ROWS, ROWS), tl.dot(k, tl.trans(q), input_precision="ieee") * between)
-    overlaps = tl.where(j < i, tl.dot(k, tl.trans(k), input_precision="ieee") * between * beta[None, :], 0.0)
+    tl.store(scores + cells(own, ROWS, ROWS), tl.dot(k, tl.trans(q), input_precision=PRECISION) * between)
+    overlaps = tl.where(j < i, tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * beta[None, :], 0.0)
     tl.store(solvers + cells(own, ROWS, ROWS), _inverse_of_unit_triangle(overlaps, PRECISION) * beta[:, None])
+
+
+def _precision(dtype: torch.dtype, tile: int) -> str:
+    """Says how float32 operands are multiplied. Without tensor cores, the largest tile takes too long to compile."""
+    if dtype != torch.float32:
+        return "tf32"
+    return "ieee" if tile < 64 else "tf32x3"
 
 
 def solve(
@@ -138,7 +160,7 @@ def solve(
     _solve[heads, tiles](
         projected, weights.a_log, weights.dt_bias, ancestors, tiled.mixed, tiled.sizes, *solved, *stored,
         layer, layers, *tiled.layout,
-        ROWS=tile, SPLITS=len(projected), PRECISION="ieee" if tiled.mixed.dtype == torch.float32 else "tf32",
+        ROWS=tile, SPLITS=len(projected), PRECISION=_precision(tiled.mixed.dtype, tile),
         num_warps=warps, **head_sizes(weights.shape), **pdl_options(projected.device),
     )  # fmt: skip
     return solved

@@ -38,7 +38,7 @@ def _is_wide(item_bytes: int, width: int) -> bool:
 def block_tiles(rows: int, item_bytes: int, width: int, crowded: bool) -> BlockTiles:
     tiles = BLOCKS[rows][crowded]
     if _is_wide(item_bytes, width):
-        return tiles._replace(solve_warps=rows // 8, mix_warps=4, part=16)
+        return tiles._replace(solve_warps=min(rows // 8, 4), mix_warps=4, part=16)
     return tiles if width >= 128 else tiles._replace(mix_warps=4, part=min(tiles.part, width))
 
 
