@@ -4,7 +4,8 @@
 
 It writes `target`, `draft` and `prompts.jsonl` into the folder. The heads have the published sizes, so the kernels take
 their usual tiles. In the pairs' language the last two words decide the next, but a quarter of the time they leave an
-even choice of two. There the target's logits nearly tie, so its text shows small changes in rounding.
+even choice of two. Some words also have a synonym whose logit nearly ties with theirs, so that a text shows small changes
+in rounding.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,7 +39,8 @@ from dflash.models.target import Target
 from dflash.models.views import run_drafter, run_target
 
 KINDS = ("hybrid", "experts", "dflash2", "dense")
-WORDS, BLOCK_SIZE, TAPS, PROMPTS = 64, 8, (1, 2), 200
+WORDS, SYNONYMS, BLOCK_SIZE, TAPS, PROMPTS = 64, 16, 8, (1, 2), 200
+MASK = WORDS + SYNONYMS  # the last token
 _CONTEXTS = 2  # the word before the last counts only by its remainder
 _LENGTH, _RATE, _STEPS = 64, 2e-3, 150
 _DFLASH2 = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 8}
@@ -49,7 +52,7 @@ def target_config(kind: str, width: int) -> dict[str, Any]:
     head = width // 4
     config: dict[str, Any] = {
         "model_type": "qwen3",
-        "vocab_size": WORDS + 1,  # and the mask token
+        "vocab_size": MASK + 1,
         "hidden_size": width,
         "intermediate_size": 2 * width,
         "num_hidden_layers": 4,
@@ -108,15 +111,23 @@ def fit(model: nn.Module, loss_of: Callable[[Tensor], Tensor], batches: Tensor) 
     return loss.item()
 
 
+def add_synonyms(target: Target, texts: Tensor) -> None:
+    """A synonym's row in the head differs from its word's only where the states before that word hardly vary."""
+    states = run_target(target, texts)[0].unflatten(0, texts.shape)[:, :-1]
+    head, embedding = target.head.weight, target.embed_tokens.weight
+    changes = 0.02 * torch.randn(SYNONYMS, head.shape[1], generator=torch.Generator().manual_seed(0))
+    for word, change in enumerate(changes):
+        usual = torch.linalg.svd(states[texts[:, 1:] == word].cpu(), full_matrices=False).Vh[:8]
+        head[WORDS + word] = head[word] + (change - usual.T @ (usual @ change)).to(head.device)
+        embedding[WORDS + word] = embedding[word]
+
+
 def save_target(target: Target, config: dict[str, Any], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    tensors = {
-        name if name.startswith("lm_head") else f"model.{name}": tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in stored_tensors(target).items()
-    }
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in stored_tensors(target).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
-    backend = Tokenizer(models.WordLevel({f"w{word}": word for word in range(WORDS + 1)}, unk_token="w0"))
+    backend = Tokenizer(models.WordLevel({f"w{word}": word for word in range(MASK + 1)}, unk_token="w0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}"
@@ -129,12 +140,12 @@ def write_small_pair(kind: str, folder: Path, steps: int = _STEPS) -> None:
     config, place = target_config(kind, width), torch.device(device)
     spec, batches = target_spec(config, kind), write_texts(steps * batch, _LENGTH).to(place).view(steps, batch, -1)
     sizes = {"intermediate_size": 2 * width, "heads": 4, "kv_heads": 2, "head_dim": width // 4, "rope_theta": 100.0}
-    own = drafter_config(spec, layers=2, block_size=BLOCK_SIZE, taps=TAPS, mask_token_id=WORDS, **sizes)
+    own = drafter_config(spec, layers=2, block_size=BLOCK_SIZE, taps=TAPS, mask_token_id=MASK, **sizes)
     own |= {"layer_types": ["sliding_attention"] * 2, "use_sliding_window": True, "sliding_window": 16}
     if kind == "dflash2":
         own |= {"architectures": ["DFlash2DraftModel"], "dflash_config": own["dflash_config"] | _DFLASH2}
-    target = new_model(lambda: Target(spec), place)
-    drafter = new_model(lambda: Drafter(draft_spec(own, spec, kind)), place)
+    target = new_model(partial(Target, spec), place)
+    drafter = new_model(partial(Drafter, draft_spec(own, spec, kind)), place)
 
     def target_loss(texts: Tensor) -> Tensor:
         logits = target.logits(run_target(target, texts)[0]).unflatten(0, texts.shape)
@@ -146,7 +157,9 @@ def write_small_pair(kind: str, folder: Path, steps: int = _STEPS) -> None:
         labels = texts.gather(1, (anchors[..., None] + torch.arange(1, BLOCK_SIZE, device=place)).flatten(1))
         return F.cross_entropy(target.logits(hidden[:, :, 1:].flatten(0, 2)), labels.flatten())
 
-    losses = fit(target, target_loss, batches), fit(drafter, draft_loss, batches)
+    losses = [fit(target, target_loss, batches)]
+    add_synonyms(target, batches.flatten(0, 1)[:64])
+    losses.append(fit(drafter, draft_loss, batches))
     print(f"trained a {kind} pair of width {width}; losses {losses[0]:.2f} and {losses[1]:.2f}", flush=True)
     save_target(target, config, folder / "target")
     save_drafter(drafter, own, "A drafter for a made-up language.\n", folder / "draft")
