@@ -66,6 +66,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 VARIANTS: tuple[dict[str, Any], ...] = (
     {},
     {"deterministic": True},
+    {"deterministic": True, "speculation": "tree", "tree_size": 32},
     {"context_parallel": 2, "speculation": "chain"},
     {"draft_quantization": "fp8", "speculation": "chain"},
     {"kv_cache": KvCacheConfig(dtype="fp8"), "speculation": "chain"},

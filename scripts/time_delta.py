@@ -51,7 +51,7 @@ CASES = ("32x16", "1x16", "1x32t", "1x64t", "1x16d")
 CHUNKS = (32, 512, 2048)
 ACCEPTED = (1, 6)
 TOLERANCE = 0.02  # of a result's norm
-BLOCK_OPTIONS = {"mix_warps": (4, 8), "part": (64, 128), "solve_warps": (1, 2, 4), "conv_warps": (2, 4, 8)}
+BLOCK_OPTIONS = {"mix_warps": (4, 8), "solve_warps": (1, 2, 4), "conv_warps": (2, 4, 8), "part": (64, 128)}
 COMMIT_OPTIONS = {"part": (32, 64, 128), "warps": (4, 8)}
 
 Tiles = TypeVar("Tiles", tuning.BlockTiles, tuning.CommitTiles)
@@ -193,9 +193,8 @@ def time_blocks(names: list[str], weights: DeltaWeights, sweep_seconds: float | 
         yield (error := error_of(case, weights))
         blocks = Blocks(case, weights, LAYERS)
         layer = graph_microseconds(blocks.verify) / LAYERS
-        shares = f" ({kernel_microseconds(blocks)})" if ON_GPU else ""
-        commits = [f"{commit_microseconds(blocks, rows):.0f} us at {rows} rows a step" for rows in ACCEPTED]
-        print(f"{name}: error {error:.4f}; a layer {layer:.1f} us{shares}; the commit {', '.join(commits)}", flush=True)
+        commits = [f"{commit_microseconds(blocks, rows):.0f} us at {rows} accepted" for rows in ACCEPTED]
+        print(f"{name}: error {error:.4f}; a layer {layer:.1f} us; the commit {', '.join(commits)}", flush=True)
     if sweep_seconds is not None:
         end = time.monotonic() + sweep_seconds
         for name, case in cases.items():
@@ -203,6 +202,8 @@ def time_blocks(names: list[str], weights: DeltaWeights, sweep_seconds: float | 
             sweep(case, Blocks(case, weights, LAYERS), name == names[0], end)
             yield (error := error_of(case, weights))
             print(f"  error {error:.4f}", flush=True)
+    for name, case in cases.items() if ON_GPU else ():  # last, since a profiler leaves later launches slower
+        print(f"{name}: {kernel_microseconds(Blocks(case, weights, LAYERS))}", flush=True)
 
 
 class Ours:

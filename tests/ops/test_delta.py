@@ -226,6 +226,15 @@ def test_a_matrix_in_halves_is_exact_and_its_upper_half_is_the_nearest_bfloat16(
 
 
 @pytest.mark.kernel
+@pytest.mark.usefixtures("bfloat16_anywhere")
+def test_a_block_in_bfloat16_reads_the_upper_half(monkeypatch):
+    bed = Bed(kernel, monkeypatch, torch.bfloat16)
+    bed.run([0], [9])
+    bed.states.matrices[:, :, :, 1] = 0x7FC0  # NaN, if it were read as bfloat16
+    bed.run([0], [4], [4])
+
+
+@pytest.mark.kernel
 @pytest.mark.parametrize("shape", [replace(SMALL, key_dim=16), pytest.param(PUBLISHED, marks=pytest.mark.gpu)])
 def test_a_batch_invariant_text_has_the_same_bits_however_it_is_cut(monkeypatch, shape):
     whole, cut = (Bed(kernel, monkeypatch, HALF, shape, invariant=True) for _ in range(2))
