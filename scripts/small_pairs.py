@@ -4,8 +4,8 @@
 
 It writes `target`, `draft` and `prompts.jsonl` into the folder. The heads have the published sizes, so the kernels take
 their usual tiles. In the pairs' language the last two words decide the next, but a quarter of the time they leave an
-even choice of two. Some words also have a synonym whose logit nearly ties with theirs, so that a text shows small changes
-in rounding.
+even choice of two. Some words also have a synonym whose logit nearly ties with theirs, so that a text shows small
+changes in rounding.
 """
 
 import argparse

@@ -156,7 +156,7 @@ def descend(best: Tiles, options: dict[str, tuple[int, ...]], time_with: Callabl
     """Tries each option's values in turn, beside the best of the others. It leaves the best tiles in place."""
     least = time_with(best)
     for name, values in options.items():
-        for tiles in (best._replace(**{name: value}) for value in values if value != getattr(best, name)):
+        for tiles in [best._replace(**{name: value}) for value in values if value != getattr(best, name)]:
             if time.monotonic() < end:
                 print(f"    {tiles}: {(own := time_with(tiles)):.1f} us", flush=True)
                 best, least = (tiles, own) if own < least else (best, least)
