@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from dflash import CheckpointError, Engine, KvCacheConfig, OptionError, SamplingParams
-from dflash.bench import steps
+from dflash.bench import shapes, steps
 from dflash.config import EngineOptions
 from dflash.engine.footprint import footprint
 from dflash.eval import evaluate
@@ -158,6 +158,15 @@ def test_the_bench_counts_a_pass_of_the_head_for_each_draft(experts, monkeypatch
     matrices = 64 * 32 + 256 * 32 + (5 + 1) * 32 + 3 * (2 * 16 + 24) * 32 + 6 * 32  # fc, attention, router, MLPs, head
     touched = (long.experts_touched - short.experts_touched) * 3 * 3 * 16 * 32
     assert long.floor_ms - short.floor_ms == pytest.approx(4 * (matrices + 8 * 2 * 32 + touched))
+
+
+def test_a_published_shape_can_be_timed_with_its_head(dense, monkeypatch, cli):
+    monkeypatch.setattr(steps, "read_bandwidth", lambda device: 1e9)
+    monkeypatch.setattr(shapes, "shape_configs", lambda name: (tiny.read_config(dense.target), {}))
+    code, out, _ = cli(
+        "bench", "--shape", "qwen3.5-4b", "--draft", "mtp", "--device", "cpu", "--context", 4, "--steps", 1
+    )
+    assert (code, "8 rows a request" in out) == (0, True)
 
 
 def test_a_trained_head_accepts_above_2(tmp_path):

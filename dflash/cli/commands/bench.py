@@ -11,6 +11,7 @@ from dflash.cli.command import Command, Given
 from dflash.cli.flags import INTEGER, PATH, TEXT, Flag
 from dflash.cli.options import ENGINE_FLAGS, SAMPLING_FLAGS, engine_options, sampling_params
 from dflash.cli.ranks import together
+from dflash.config import MTP
 from dflash.errors import OptionError
 from dflash.files import check_writable, write_atomically
 
@@ -48,7 +49,10 @@ def bench(given: Given) -> None:
     if shape is None and quantization in ("int4", "nvfp4"):
         raise OptionError(f"--quantization {quantization} needs --shape; to time a real model, give a quantised one")
     options = engine_options(given if shape is None else {**given, "quantization": None})
-    if shape is not None and any(map(given.get, ("model", "draft", "adapter", "revision", "draft_revision"))):
+    names_a_drafter = given.get("draft") not in (None, MTP)
+    if shape is not None and (
+        names_a_drafter or any(map(given.get, ("model", "adapter", "revision", "draft_revision")))
+    ):
         raise OptionError(
             "--shape makes its own weights, so --model and --draft cannot go with it, nor can --adapter or a revision"
         )
