@@ -174,6 +174,9 @@ class EngineOptions:
     lookup: bool | None = option(
         None, "Beside a drafter, also draft copies from the text. Default: under --speculation auto.", checks.flag
     )
+    sampled_drafts: bool | None = option(
+        None, "Draft with a sampled request's temperature and noise. Default: under --speculation auto.", checks.flag
+    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)

@@ -68,6 +68,7 @@ BAD = {
         "adapter": ["", 3, ["one", "two"]],
         "quantization": ["int4", True],
         "lookup": ["yes", 1],
+        "sampled_drafts": ["no"],
     },
 }
 

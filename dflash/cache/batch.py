@@ -1,10 +1,12 @@
 """The metadata of one forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
+
+from dflash.ops.draft_noise import DraftNoise
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class ForwardBatch:
     uniform: bool  # every request has exactly `max_rows`, as in a decode step
     max_keys: int  # the host's bound on a request's length after the pass
     batch_invariant: bool = False
+    draft_noise: DraftNoise | None = None  # where a proposer is to draft with the sampler's noise
 
     @classmethod
     def of_blocks(cls, slots: Tensor, rows: int, max_keys: int, batch_invariant: bool = False) -> "ForwardBatch":
@@ -26,7 +29,8 @@ class ForwardBatch:
 
     def with_rows(self, rows: int) -> "ForwardBatch":
         """Returns the same requests, each with a block of `rows` rows."""
-        return self.of_blocks(self.slots, rows, self.max_keys, self.batch_invariant)
+        blocks = self.of_blocks(self.slots, rows, self.max_keys, self.batch_invariant)
+        return replace(blocks, draft_noise=self.draft_noise)
 
 
 @cache

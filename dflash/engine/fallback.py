@@ -21,8 +21,8 @@ def read_pair(options: EngineOptions) -> tuple[EngineOptions, PairSpec]:
         with suppress(CheckpointError):  # it has no MTP head, or none that can run
             if options.draft_revision is None:
                 return _read_with(replace(options, draft=MTP), "its own MTP head drafts")
-        needs_a_model = options.draft_revision or options.draft_quantization not in (None, "auto")
-        if needs_a_model or options.lookup is False:
+        is_quantised = options.draft_quantization not in (None, "auto")
+        if is_quantised or options.draft_revision or options.sampled_drafts or options.lookup is False:
             raise
     return _read_with(replace(options, draft=LOOKUP), "drafts are copied from the text")
 

@@ -85,7 +85,10 @@ def resolve(
         features -= {Feature.TREES, Feature.FP8_DRAFTER, Feature.INT8_DRAFTER}
     _require_supported(features)
     shapes = _shapes(options, proposer, features, lookup)
-    config = ResolvedConfig(options, target, proposer, shapes, dtype, device, leaner, lookup)
+    if options.sampled_drafts and not proposer.max_depth:
+        raise OptionError("sampled_drafts=True needs a drafter's probabilities, and there is no drafter; leave it out")
+    sampled_drafts = _is_on(options.sampled_drafts, options, proposer)
+    config = ResolvedConfig(options, target, proposer, shapes, dtype, device, leaner, lookup, sampled_drafts)
     config.cache_planner()  # refuses bad sizes
     return config
 
@@ -106,16 +109,20 @@ def proposer_for(options: EngineOptions, draft: DraftSpec | None) -> ProposerSpe
 
 
 def _uses_lookup(options: EngineOptions, proposer: ProposerSpec) -> bool:
-    """Beside a drafter it is on by default only where `emitted` may change for speed."""
     if means_lookup(options.draft):
         if options.draft_quantization not in (None, "auto"):
             raise OptionError("draft='lookup' has no weights to quantise; leave out draft_quantization")
         return True
     if options.lookup and not proposer.max_depth:
         raise OptionError("lookup=True is for use beside a drafter; to draft with lookup alone, pass draft='lookup'")
-    if options.lookup is None:
+    return _is_on(options.lookup, options, proposer)
+
+
+def _is_on(switch: bool | None, options: EngineOptions, proposer: ProposerSpec) -> bool:
+    """A help for the drafter is on by default only where `emitted` may change for speed."""
+    if switch is None:
         return proposer.max_depth > 0 and options.speculation == "auto" and not options.deterministic
-    return options.lookup
+    return switch
 
 
 def _has_quantised_head(target: ModelSpec) -> bool:

@@ -88,7 +88,7 @@ def _drafter(run: Run) -> tuple[object, ...] | None:
     if not (content or lookup) or run.setting("speculation") == "auto":
         return None
     quantization = run.setting("options", "draft_quantization")
-    return content, lookup, None if quantization == "auto" else quantization
+    return content, lookup, run.setting("sampled_drafts"), None if quantization == "auto" else quantization
 
 
 def shared_steps(base: RequestResult, new: RequestResult) -> tuple[list[int], list[int]]:

@@ -120,6 +120,8 @@ def describe_speculation(run: Run, summary: Summary) -> str:
         parts.append(f"speculation was off in {summary.plain_steps} of {summary.steps} steps")
     if run.setting("lookup"):
         parts.append("lookup alone" if run.setting("draft", "name") == LOOKUP else "with lookup")
+    if run.setting("sampled_drafts"):
+        parts.append("sampled drafts")
     if run.settings.get("deterministic"):
         parts.append("deterministic")
     return "; ".join(parts)

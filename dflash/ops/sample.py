@@ -38,7 +38,8 @@ def sample(logits: Tensor, draw: Draw | None) -> Tensor:
     if draw is not None:
         temperature = draw.knobs[:, :1]
         scaled = (logits - top[:, None]) / temperature.where(temperature > 0, 1)
-        scores = scaled + gumbel_noise(draw.seeds, draw.positions, logits.shape[1])
+        ids = torch.arange(logits.shape[1], device=logits.device)
+        scores = scaled + gumbel_noise(draw.seeds[:, None], draw.positions[:, None], ids)
         drawn = scores.where(scaled >= _edge(scaled, draw.knobs), -torch.inf).argmax(-1)
         tokens = drawn.where(temperature[:, 0] > 0, tokens)
     return tokens.where(top.isfinite(), NOT_FINITE)
@@ -62,12 +63,12 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
-def gumbel_noise(seeds: Tensor, positions: Tensor, vocabulary: int) -> Tensor:
+def gumbel_noise(seeds: Tensor, positions: Tensor, ids: Tensor) -> Tensor:
+    """The three broadcast together."""
     low, high = seeds & _WORD, (seeds >> 32) & _WORD
     first = _mix(_mix(low ^ _mix(high ^ 0x3C6EF372)) ^ positions)
     second = _mix(_mix(high ^ _mix(positions ^ 0x1B873593)) ^ low)
-    ids = torch.arange(vocabulary, device=seeds.device)
-    bits = _mix(_mix(ids ^ first[:, None]) ^ second[:, None])
+    bits = _mix(_mix(ids ^ first) ^ second)
     # The winners are the draws near 0, where float32 keeps all 32 bits.
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -(-(-uniform).log1p()).log()

@@ -27,6 +27,7 @@ class ResolvedConfig:
     device: torch.device
     leaner_proposer: ProposerSpec | None = None  # takes the place of `proposer` where memory is short
     lookup: bool = False  # copies from the text are drafted too; beside the null proposer, they alone are
+    sampled_drafts: bool = False  # `proposer` drafts with a sampled request's noise
 
     @property
     def drafter_rows(self) -> int:

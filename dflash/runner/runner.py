@@ -69,6 +69,7 @@ def build_step(
         sampler=Sampler(slots, spec.vocab_size, device, max_rows),
         ranks=mesh.replica,
         batch_invariant=config.options.deterministic,
+        sampled_drafts=config.sampled_drafts,
     )
     return step, [kv_cache, *contexts.values()]
 

@@ -19,6 +19,7 @@ from dflash.models.target import Target, WantedRows
 from dflash.ops.accept import accept
 from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import TokenHistory
+from dflash.ops.draft_noise import DraftNoise
 from dflash.parallel.group import Group
 from dflash.request import SamplingNeeds
 from dflash.sampling.sampler import Array, Choices, Logprobs, Sampler, logprobs_of
@@ -61,6 +62,7 @@ class ModelStep:
     sampler: Sampler
     ranks: Group
     batch_invariant: bool
+    sampled_drafts: bool
 
     def decode(self, slots: Tensor, shape: StepShape, needs: SamplingNeeds, max_keys: int) -> StepResult[Tensor]:
         """Runs the step's three phases. Plain decoding is the same with one row."""
@@ -70,6 +72,9 @@ class ModelStep:
     def decode_in_phases(self, slots: Tensor, shape: StepShape, needs: SamplingNeeds, max_keys: int) -> Iterator[Any]:
         """Yields the drafts' `Tree`, None and the result. Between them, the host can fill the masks of grammars."""
         batch = ForwardBatch.of_blocks(slots, shape.rows, max_keys, self.batch_invariant)
+        if self.sampled_drafts and needs.sampled:
+            noise = DraftNoise(slots, self.sampler.knobs, self.sampler.seeds, self.kv_cache.lengths)
+            batch = replace(batch, draft_noise=noise)
         proposal = self.draft(batch, shape)
         yield proposal.tree
         output = self.forward(batch, proposal.tree.tokens.flatten(), proposal.tree)

@@ -16,6 +16,7 @@ from dflash.models.quant.int8 import Int8Linear
 from dflash.models.target import Target
 from dflash.ops.attention import Mask
 from dflash.ops.bigram_bonus import add_bigram_bonus
+from dflash.ops.draft_noise import add_draft_noise
 from dflash.ops.draft_tree import grow_tree
 from dflash.ops.rope import HeadSpec
 from dflash.sampling.tree import Tree
@@ -117,7 +118,8 @@ class DFlashProposer:
         blocks = self.run_drafter(batch, anchors).unflatten(0, (len(anchors), -1))
         hidden = blocks[:, : shape.rows].flatten(0, 1)
         if not shape.tree:
-            drafts = self.ranks.broadcast(self.drafter.drafts(self.target, hidden, anchors, batch.batch_invariant))
+            chain = self.drafter.drafts(self.target, hidden, anchors, batch.batch_invariant, batch.draft_noise)
+            drafts = self.ranks.broadcast(chain)
             tokens = torch.cat((anchors[:, None], drafts.clamp(min=0)), dim=1)
             return Proposal(Tree.chain(tokens), (drafts < 0).any(1))
         own = self.drafter.candidates(self.target, hidden, anchors, batch.batch_invariant)
@@ -125,6 +127,8 @@ class DFlashProposer:
         scores = logprobs
         if self.history and not self.drafter.spec.scores_edges:
             scores = add_bigram_bonus(logprobs[:, :, 0], candidates, anchors, batch.slots, self.history)
+        if noise := batch.draft_noise:
+            scores = add_draft_noise(scores, candidates[:, :, None].expand_as(scores), noise, 0)
         return Proposal(Tree(*grow_tree(scores, candidates, anchors, shape.rows)), logprobs[:, :, 0, 0].isnan().any(1))
 
     def run_drafter(self, batch: ForwardBatch, anchors: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from dflash.models.quant.drafter import fp8_copy, quantised_mtp_head
 from dflash.models.quant.int8 import Int8Linear
 from dflash.models.target import Target
 from dflash.ops.attention import Mask, paged_attention
+from dflash.ops.draft_noise import add_draft_noise, noisy_best
 from dflash.ops.rope import HeadSpec
 from dflash.parallel.group import Group
 from dflash.sampling.sampler import best_token, best_tokens
@@ -128,10 +129,15 @@ class MtpProposer:
 
     def _chain(self, batch: ForwardBatch, anchors: Tensor, rows: int) -> Proposal:
         argmax = partial(self.target.argmax, batch_invariant=batch.batch_invariant)
+        logits = partial(self.target.logits, batch_invariant=batch.batch_invariant)
         hidden, tokens = self._last_states(batch.slots), [anchors]
         for depth in range(rows - 1):
             hidden = self.run_head(batch, tokens[-1].clamp(min=0)[:, None], hidden, depth, depth, None)
-            tokens.append(best_token(argmax, hidden))
+            if noise := batch.draft_noise:
+                top = best_tokens(logits, hidden, self.head.spec.branches)
+                tokens.append(noisy_best(top.logprobs, top.tokens, noise, depth))
+            else:
+                tokens.append(best_token(argmax, hidden))
         chain = self.ranks.broadcast(torch.stack(tokens, dim=1))
         return Proposal(Tree.chain(chain.clamp(min=0)), (chain < 0).any(1))
 
@@ -149,7 +155,10 @@ class MtpProposer:
             hidden = self.run_head(batch, tokens, hidden, depth, earlier, ancestors)
             top = best_tokens(logits, hidden, k)
             nonfinite |= top.log_total.view(requests, -1).isnan().any(1)
-            edges = top.logprobs.nan_to_num(_UNLIKELY).clamp(_UNLIKELY, 0).view(requests, -1, k)
+            edges = top.logprobs.view(requests, 1, -1, k)
+            if noise := batch.draft_noise:
+                edges = add_draft_noise(edges, top.tokens.view_as(edges), noise, depth)
+            edges = edges.nan_to_num(_UNLIKELY).clamp(_UNLIKELY, 0).view(requests, -1, k)
             tokens, scores = top.tokens.view(requests, -1), (scores[..., None] + edges).flatten(1)
             first = sum(level[0].shape[1] for level in nodes)
             parents = beam[..., None].expand_as(edges).flatten(1)

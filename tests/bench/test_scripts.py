@@ -66,3 +66,24 @@ def test_bad_input_gets_one_message(name, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         runpy.run_path(SCRIPTS / f"{name}.py", run_name="__main__")
     assert capsys.readouterr().err == "error: the target ./absent: there is no such folder\n"
+
+
+def test_the_copy_workload_shows_each_solution_and_begins_it_again(tmp_path, monkeypatch, caplog):
+    problem = {"prompt": "def f(x):\n", "canonical_solution": "    return {x}\n" * 9, "test": "assert f(1) == {1}"}
+    source, out, code = tmp_path / "in.jsonl", tmp_path / "out.jsonl", "def f(x):\n" + "    return {x}\n" * 9
+    source.write_text((json.dumps(problem) + "\n") * 3)
+    monkeypatch.setattr(sys, "argv", ["copy_workload", str(source), str(out), "--limit", "2"])
+    with caplog.at_level("WARNING", "dflash"):  # which restores the level that the script sets
+        runpy.run_path(SCRIPTS / "copy_workload.py")["main"]()
+    wanted = f"Before:\n```python\n{code}```\n\nAfter, with no change:\n```python\n{code[:60]}"
+    assert [json.loads(line)["prompt"] for line in out.read_text().splitlines()] == [wanted] * 2
+
+
+@pytest.mark.parametrize(("least", "code"), [("0", 0), ("1000", 1)])
+def test_time_auto_fails_under_its_least_ratio(pair, tmp_path, monkeypatch, capsys, least, code):
+    (tmp_path / "prompts.txt").write_text("abcabc\n")
+    flags = ["--model", pair.target, "--draft", "lookup", "--prompts", tmp_path / "prompts.txt", "--temperature", 100]
+    flags += ["--max-tokens", 6, "--least", 1, "--batches", 1, "--repeats", 2, "--least-ratio", least]
+    monkeypatch.setattr(sys, "argv", ["time_auto", *map(str, flags)])
+    assert runpy.run_path(SCRIPTS / "time_auto.py")["main"]() == code
+    assert len(capsys.readouterr().out.splitlines()) == 2

@@ -62,7 +62,8 @@ def test_filters_keep_these_tokens(form, knobs, kept):
 
 def test_the_noise_is_gumbel_and_unrelated_between_neighbours():
     seeds, positions = torch.tensor([0, 1, 0, 2**32]), torch.tensor([0, 0, 1, 0])
-    uniform = (-(-gumbel_noise(seeds, positions, 100_000)).exp()).exp()
+    ids = torch.arange(100_000, device=seeds.device)
+    uniform = (-(-gumbel_noise(seeds[:, None], positions[:, None], ids)).exp()).exp()
     assert (uniform.sort().values - torch.linspace(0, 1, 100_000)).abs().max() < 0.0065  # Kolmogorov at p = 0.0005
     pairs = torch.cat((uniform, uniform[:1].roll(1))).corrcoef() - torch.eye(5)
     assert pairs.abs().max() < 0.013  # four standard errors

@@ -90,8 +90,8 @@ def test_sampled_and_penalised_requests_keep_their_text(pair, drafts):
 @pytest.mark.parametrize(("drafts", "rows"), [(on_chain, 4), (on_tree, 12)])
 def test_long_copies_fill_every_row_and_leave_the_caches_whole(windowed_pair, monkeypatch, drafts, rows):
     """The target recites the prompt in parts, so a step of the drafter follows each long copy."""
-    (prompt,) = tiny.random_prompts([40], seed=4)
-    tokens = [*prompt[2:26], 0, 0, 5, 5, *prompt[10:40], 1, 1, 1, 2]
+    (prompt,) = tiny.random_prompts([64], seed=4)
+    tokens = [*prompt[2:], 0, 0, 5, 5, *prompt[10:20]]
     script_target(monkeypatch, prompt + tokens)
     engine = windowed_pair.engine(**MODES[drafts], kv_cache=SMALL_PAGES)
     done = engine.generate([prompt], SamplingParams(len(tokens)))

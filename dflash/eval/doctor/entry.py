@@ -44,8 +44,8 @@ def diagnose(
 def require_chain(options: EngineOptions) -> None:
     if options.draft is None or means_lookup(options.draft):
         raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
-    if options.lookup:
-        raise OptionError("the doctor examines the drafter alone; leave out lookup")
+    if options.lookup or options.sampled_drafts:
+        raise OptionError("the doctor examines the drafter alone; leave out lookup and sampled_drafts")
     if options.draft_quantization not in (None, "auto"):
         raise OptionError("the doctor examines the drafter as it is stored; leave out draft_quantization")
     if options.speculation != "chain":

@@ -12,6 +12,7 @@ from dflash.models.drafters.spec import DraftSpec
 from dflash.models.layers import Attention, DecoderLayer, Norm, View
 from dflash.models.linear import Linear
 from dflash.models.target import Target
+from dflash.ops.draft_noise import DraftNoise, add_draft_noise
 from dflash.ops.linear import project
 from dflash.ops.rope import HeadSpec
 from dflash.sampling.sampler import HEAD_ROWS, best_token, best_tokens
@@ -111,13 +112,27 @@ class Drafter(nn.Module):
         """Maps rows of the head to token ids. A negative row stays negative."""
         return rows if self.d2t is None else (rows + self.d2t[rows.clamp(min=0)]).where(rows >= 0, rows)
 
-    def drafts(self, target: Target, hidden: Tensor, anchors: Tensor, batch_invariant: bool = False) -> Tensor:
+    def drafts(
+        self,
+        target: Target,
+        hidden: Tensor,
+        anchors: Tensor,
+        batch_invariant: bool = False,
+        noise: DraftNoise | None = None,
+    ) -> Tensor:
         """Returns the chain of drafts after each anchor, with -1 where the logits were not finite."""
-        if self.candidate_selector:
-            return walk(*self.candidates(target, hidden, anchors, batch_invariant))
         if markov := self.markov_head:
-            groups = self._logits_in_groups(target, hidden, anchors, batch_invariant)
-            return torch.cat([markov.chain(*group, self.token_ids, batch_invariant) for group in groups])
+            chains, first = [], 0
+            for logits, own in self._logits_in_groups(target, hidden, anchors, batch_invariant):
+                own_noise = noise and noise._replace(slots=noise.slots[first : first + len(own)])
+                chains.append(markov.chain(logits, own, self.spec.branches, self.token_ids, batch_invariant, own_noise))
+                first += len(own)
+            return torch.cat(chains)
+        if self.candidate_selector or noise:
+            logprobs, tokens = self.candidates(target, hidden, anchors, batch_invariant)
+            if noise:
+                logprobs = add_draft_noise(logprobs, tokens[:, :, None].expand_as(logprobs), noise, 0)
+            return walk(logprobs, tokens)
         rows = best_token(partial(self.argmax, target, batch_invariant=batch_invariant), hidden)
         return self.token_ids(rows).view(len(anchors), -1)[:, 1:]
 

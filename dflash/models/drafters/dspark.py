@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dflash.models.linear import Linear
+from dflash.ops.draft_noise import DraftNoise, noisy_best
 from dflash.ops.sample import sample
 from dflash.ops.small_sums import batched_gemm, log_sum_exp
 from dflash.ops.topk import top_tokens
@@ -25,11 +26,27 @@ class MarkovHead(nn.Module):
         """Returns the term `[rows, head size]` after the tokens `before`."""
         return self.markov_w2.logits(self.markov_w1(before), batch_invariant)
 
-    def chain(self, logits: Tensor, anchors: Tensor, token_ids: TokenIds, batch_invariant: bool) -> Tensor:
-        """Takes the best token after the one before, depth by depth. It is -1 where the logits were not finite."""
+    def chain(
+        self,
+        logits: Tensor,
+        anchors: Tensor,
+        k: int,
+        token_ids: TokenIds,
+        batch_invariant: bool,
+        noise: DraftNoise | None,
+    ) -> Tensor:
+        """Takes the best token after the one before, depth by depth. It is -1 where the logits were not finite.
+
+        With `noise`, the `k` likeliest tokens are ranked with it.
+        """
         tokens = [anchors]
-        for own in logits.unbind(1):
-            tokens.append(token_ids(sample(own + self(tokens[-1].clamp(min=0), batch_invariant), None)))
+        for depth, own in enumerate(logits.unbind(1)):
+            scores = own + self(tokens[-1].clamp(min=0), batch_invariant)
+            if noise:
+                top = top_tokens(scores, k)
+                tokens.append(noisy_best(top.logprobs, token_ids(top.tokens), noise, depth))
+            else:
+                tokens.append(token_ids(sample(scores, None)))
         return torch.stack(tokens[1:], dim=1)
 
     def candidates(

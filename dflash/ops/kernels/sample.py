@@ -109,7 +109,7 @@ def _mix(x):
 
 
 @triton.jit
-def _gumbel(ids, seed, position):
+def gumbel(ids, seed, position):
     low, high, place = seed.to(tl.uint32), (seed >> 32).to(tl.uint32), position.to(tl.uint32)
     first = _mix(_mix(low ^ _mix(high ^ 0x3C6EF372)) ^ place)
     second = _mix(_mix(high ^ _mix(place ^ 0x1B873593)) ^ low)
@@ -139,7 +139,7 @@ def _draw(logits, listed, tile_max, top, knobs, seed, position, VOCAB: tl.conste
     best_ids = tl.zeros((GROUP, TILE), tl.int32)
     for first in range(0, count, GROUP):
         x, ids = _read(logits, listed, first, count, VOCAB)
-        score = tl.where(x >= low, (x - top) / temperature + _gumbel(ids, seed, position), float("-inf"))
+        score = tl.where(x >= low, (x - top) / temperature + gumbel(ids, seed, position), float("-inf"))
         best_ids = tl.where(score > best, ids, best_ids)
         best = tl.maximum(best, score)
     return tl.min(tl.where(best == tl.max(best), best_ids, VOCAB))
