@@ -35,6 +35,15 @@ def test_a_tree_accepts_a_quarter_more_than_the_chain(hybrid_pair):
     assert tree >= 1.25 * chain
 
 
+def test_a_deterministic_gate_takes_a_baseline_that_was_not(hybrid_pair, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("dflash.engine.resolve.can_be_batch_invariant", lambda dtype, device: True)
+    (prompts := tmp_path / "prompts.txt").write_text("\n".join(trained_prompts(3)))
+    flags, baseline = (*hybrid_pair.flags, "--prompts", prompts, "--max-tokens", 12), tmp_path / "baseline.json"
+    assert "; deterministic" not in cli("eval", *flags, "--out", baseline)[1]
+    code, out, _ = cli("check", *flags, "--baseline", baseline)
+    assert (code, "; deterministic" in out, "0 of 3 texts differ" in out) == (0, True, True)
+
+
 def test_the_qwen_gate_runs_three_requests_padded_to_four_on_the_published_pair():
     gate = read_config(GATE, GATE_FLAGS + EVAL_FLAGS)
     assert known.by_target(gate["model"]).drafter == gate["draft"]
