@@ -130,7 +130,7 @@ def main() -> int:
     parser.add_argument("--draft", default="auto")
     for flag, default in (("--clients", 32), ("--rounds", 2), ("--prompt-tokens", 128), ("--max-tokens", 192)):
         parser.add_argument(flag, type=int, default=default)
-    parser.add_argument("--min-ratio", type=float, default=0.9)
+    parser.add_argument("--min-ratio", type=float, default=0.95)
     arguments = parser.parse_args()
     clients, most, generator = arguments.clients, arguments.max_tokens, random.Random(0)
     count, few = min(PROCESSES, clients), min(WARM_TOKENS, most)

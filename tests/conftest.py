@@ -38,7 +38,7 @@ NOT_FOR_THE_GPU = {
     *("chardet", "datasets", "openpyxl", "pyarrow", "peft", "sentencepiece"),
     *("auto_round", "auto_round_extension", "compressed_tensors"),
     *("fastapi", "openai", "prometheus_client", "pydantic", "starlette", "uvicorn"),
-    *("jsonschema", "xgrammar"),
+    *("httpx2", "jsonschema", "xgrammar"),
 }
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "use_sliding_window": True, "sliding_window": 8}
 

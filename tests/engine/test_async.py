@@ -45,7 +45,9 @@ def test_200_concurrent_calls_of_which_a_fifth_are_cancelled(pair, monkeypatch, 
     alone = pair.engine(max_batch=1)
     wanted = [trace(*alone.generate([prompts[number]], params[number])) for number in kept]
     batches, launch = [], ModelRunner.launch
-    monkeypatch.setattr(ModelRunner, "launch", lambda s, out, c: batches.append(len(out.decodes)) or launch(s, out, c))
+    monkeypatch.setattr(
+        ModelRunner, "launch", lambda s, out, *r: batches.append(len(out.decodes)) or launch(s, out, *r)
+    )
 
     async def call(engine, number):
         if number % 2:
