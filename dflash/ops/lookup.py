@@ -24,17 +24,21 @@ def look_up(anchors: Tensor, slots: Tensor, text: TokenHistory, rows: int) -> Co
     A copy that reaches the end of the text goes on with its own tokens, as a text that repeats would.
     """
     lengths, device = text.lengths[slots, None], anchors.device
-    positions = torch.arange(int(lengths.max()) + 1, device=device)
-    pages = text.table[slots[:, None], positions // text.page_size].long()
-    whole = text.tokens[pages * text.page_size + positions % text.page_size].scatter(1, lengths, anchors[:, None])
+    longest = (
+        int(lengths.max()) if slots.is_cpu else text.table.shape[1] * text.page_size
+    )  # a CPU need not wait to look
+    positions = lengths - 1 - torch.arange(longest + MAX_MATCH, device=device)
+    at = positions.clamp(min=0)
+    addresses = text.table[slots[:, None], at // text.page_size].long() * text.page_size + at % text.page_size
+    backwards = torch.cat((anchors[:, None], text.tokens[addresses].where(positions >= 0, -1)), dim=1)
 
-    request, end = ((whole == anchors[:, None]) & (positions < lengths)).nonzero().split(1, dim=1)
-    back = torch.arange(MAX_MATCH, device=device)
-    suffix = whole.gather(1, (lengths - back).clamp(min=0))
-    same = (whole[request, (end - back).clamp(min=0)] == suffix[request[:, 0]]) & (back <= end)
-    ranks = same.cumprod(1).sum(1) << 40 | same.sum(1) << 32 | end[:, 0]
-    best = torch.zeros_like(anchors).scatter_reduce(0, request[:, 0], ranks, "amax")
+    suffix = backwards[:, None, :MAX_MATCH]
+    same = backwards[:, 1:].unfold(1, MAX_MATCH, 1) == suffix.where(suffix >= 0, -2)  # [requests, ends, MAX_MATCH]
+    is_whole, first_miss = same.min(2)
+    matched = first_miss.where(~is_whole, MAX_MATCH)
+    ranks = matched << 40 | same.sum(2, dtype=torch.uint8).long() << 32 | at[:, : longest + 1]
+    best = ranks.where(matched > 0, 0).amax(1, keepdim=True)
 
-    source = best[:, None] & 0xFFFFFFFF
-    period = (lengths - source).clamp(min=1)
-    return Copy(whole.gather(1, lengths - (-torch.arange(rows, device=device)) % period), best >> 40)
+    period = (lengths - (best & 0xFFFFFFFF)).clamp(min=1)
+    tokens = backwards.gather(1, -torch.arange(rows, device=device) % period)
+    return Copy(tokens, best[:, 0] >> 40)

@@ -33,7 +33,7 @@ def test_the_step_reads_nothing_back(any_pair, needs):
     step, _ = build_step(loaded, config, config.cache_planner().plan(2**24), SINGLE, 4)
     slots = torch.zeros(4, dtype=torch.int64, device="meta")
     for shape in config.shapes:
-        assert step.decode(slots, shape, needs, 64).tokens.shape == (4, min(shape.rows, 4))
+        assert step.decode(slots, shape, needs, 64).tokens.shape == (4, shape.rows)
 
 
 @pytest.mark.kernel
