@@ -53,6 +53,8 @@ def _legend(ranking: Ranking, choice: Candidate) -> list[str]:
     lines = ["* is the choice. The speed-up is over plain decoding, and each range is a 95% interval."]
     if choice is not ranking.allowed[0]:
         lines.append("  It is not the fastest, but it is simpler, and chance can explain the difference.")
+    if choice is not ranking.plain and ranking.ratio(choice, ranking.plain).interval[0] <= 1:
+        lines.append("  It is not surely faster than plain decoding. More prompts and an idle device would tell.")
     if all(len(candidate.timings) == 1 for candidate in ranking.candidates):
         lines.append("  Nothing was timed twice yet, so the intervals leave out the machine's noise.")
     if any(candidate.changes_text for candidate in ranking.candidates):

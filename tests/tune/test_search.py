@@ -83,6 +83,12 @@ def test_the_defaults_win_unless_they_lose_beyond_the_machines_noise(tuned, chos
     assert ("chance can explain" in format_ranking(ranking, [], 1)) == (chosen == "defaults")
 
 
+@pytest.mark.parametrize(("rates", "is_unsure"), [((70, 190), True), ((198, 202), False)])
+def test_a_choice_that_may_be_no_faster_than_plain_decoding_says_so(rates, is_unsure):
+    ranking = Ranking([candidate(PLAIN, 98, 102), candidate({"draft": "a"}, *rates)], False)
+    assert ("not surely faster" in format_ranking(ranking, [], 1)) == is_unsure
+
+
 def test_a_change_of_text_must_win_beyond_chance_too():
     exact = candidate({"draft": "a", "block_size": 4}, 295, 305)
     lossy = candidate(exact.settings | {"quantization": "fp8"}, 300, 310)
