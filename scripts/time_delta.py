@@ -152,12 +152,18 @@ def kernel_microseconds(blocks: Blocks) -> str:
     return ", ".join(f"{own.key} {own.device_time:.1f}" for own in profile.key_averages() if own.key.startswith("_"))
 
 
+def _is_safe(tiles: tuning.BlockTiles | tuning.CommitTiles) -> bool:
+    """Triton 3.6 lays two warpgroups out over 128 rows where a GEMM has only 64, which can fault the GPU."""
+    warps = tiles.mix_warps if isinstance(tiles, tuning.BlockTiles) else tiles.warps
+    return (tiles.part, warps) != (64, 8)
+
+
 def descend(best: Tiles, options: dict[str, tuple[int, ...]], time_with: Callable[[Tiles], float], end: float) -> Tiles:
     """Tries each option's values in turn, beside the best of the others. It leaves the best tiles in place."""
     least = time_with(best)
     for name, values in options.items():
         for tiles in [best._replace(**{name: value}) for value in values if value != getattr(best, name)]:
-            if time.monotonic() < end:
+            if time.monotonic() < end and _is_safe(tiles):
                 print(f"    {tiles}: {(own := time_with(tiles)):.1f} us", flush=True)
                 best, least = (tiles, own) if own < least else (best, least)
     print(f"  best {best}: {time_with(best):.1f} us", flush=True)
