@@ -19,6 +19,7 @@ KEYS = [flag.key for flag in COMMAND.flags]
         ("mxa_tokens", "max_tokens"),
         ("maxTokens", "max_tokens"),
         ("max_new_tokens", "max_tokens"),
+        ("min_new_tokens", "min_tokens"),
         ("topk", "top_k"),
         ("TOP-P", "top_p"),
         ("max_model_len", "max_seq_len"),
@@ -38,9 +39,9 @@ def test_a_slip_or_another_engines_name_gets_a_suggestion(typed, meant):
 @pytest.mark.parametrize(
     "typed",
     [
-        *("min_tokens", "min_new_tokens", "min_seq_len", "max_p", "top_a", "top_n", "min_k", "typical_p"),
+        *("min_batch", "min_prefill_tokens", "min_seq_len", "max_p", "top_a", "top_n", "min_k", "typical_p"),
         *("no_prefix_caching", "disable_prefix_caching", "nondeterministic", "non_deterministic", "unthinking"),
-        *("prompt_logprobs", "length_penalty", "skip_special_tokens", "pipeline_parallel", "eos", "", "size"),
+        *("draft_logprobs", "length_penalty", "skip_special_tokens", "pipeline_parallel", "eos", "", "size"),
     ],
 )
 def test_another_thing_is_called_unsupported(typed):
@@ -58,7 +59,7 @@ def test_no_name_is_offered_for_its_sibling():
 @pytest.mark.parametrize(
     ("flag", "advice"),
     [
-        ("--min-tokens", "It is not supported by `dflash generate`."),
+        ("--min-batch", "It is not supported by `dflash generate`."),
         ("--top-a=1", "It is not supported by `dflash generate`."),
         ("--max-token", "Did you mean --max-tokens?"),
         ("--no-thinkng", "Did you mean --no-thinking?"),

@@ -62,7 +62,7 @@ def test_the_openai_client_gets_the_engines_text(server, engine):
         assert client.completions.create(prompt="fade", **GREEDY).choices[0].text == text.text
         chunks = client.completions.create(prompt="fade", stream=True, **GREEDY)
         assert "".join(chunk.choices[0].text for chunk in chunks) == text.text
-        with pytest.raises(openai.BadRequestError, match="response_format is not supported"):
+        with pytest.raises(openai.BadRequestError, match="response_format cannot be used: the target has no end-of"):
             client.chat.completions.create(messages=user("a"), response_format={"type": "json_object"}, **GREEDY)
 
 
