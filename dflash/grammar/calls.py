@@ -75,27 +75,33 @@ def _parameters(own: Schema, schema: EnforceableSchema) -> Format:
 
 def _tagged_value(part: Schema | bool, schema: EnforceableSchema) -> Format:
     values = [value for one in schema.alternatives(part) for value in _values(one, schema)]
-    return ebnf.sequence(ebnf.text(">\n"), ebnf.one_of(values), ebnf.text(f"\n{_PARAMETER_END}\n"))
+    return ebnf.sequence(ebnf.text(">\n"), ebnf.one_of(values), ebnf.text(f"{_PARAMETER_END}\n"))
 
 
 def _values(own: Schema, schema: EnforceableSchema) -> list[Format]:
-    """A string is raw text, and any other value is JSON."""
+    """Each ends with a line break. A string is raw text, and any other value is JSON."""
     if "enum" in own:
-        return [ebnf.text(one if isinstance(one, str) else json.dumps(one, ensure_ascii=False)) for one in own["enum"]]
+        texts = (one if isinstance(one, str) else json.dumps(one, ensure_ascii=False) for one in own["enum"])
+        return [ebnf.text(f"{text}\n") for text in texts]
     types = own.get("type", "string")  # with no type, any text is a good value
     values = []
     for name in [types] if isinstance(types, str) else types:
         values.append(
-            _raw_string(own) if name == "string" else ebnf.json_value(schema.standalone(own | {"type": name}))
+            _raw_string(own) if name == "string" else _line(ebnf.json_value(schema.standalone(own | {"type": name})))
         )
-        values += map(ebnf.text, _PYTHON_WORDS.get(name, ()))
+        values += (ebnf.text(f"{word}\n") for word in _PYTHON_WORDS.get(name, ()))
     return values
 
 
 def _raw_string(own: Schema) -> Format:
     """A value with a tag of the form in it could not be told from two values."""
     if "pattern" in own:
-        return ebnf.regex(own["pattern"])
+        return _line(ebnf.regex(own["pattern"]))
     if own.get("minLength", 0) or "maxLength" in own:
-        return ebnf.regex(f"[^<]{{{own.get('minLength', 0)},{own.get('maxLength', '')}}}")
-    return ebnf.text_without(_PARAMETER, _PARAMETER_END)
+        # If the class held the line break that ends it, each count would take a pass over the vocabulary to compile.
+        return ebnf.regex(rf"[^<\n]{{{own.get('minLength', 0)},{own.get('maxLength', '')}}}\n")
+    return _line(ebnf.text_without(_PARAMETER, _PARAMETER_END))
+
+
+def _line(value: Format) -> Format:
+    return ebnf.sequence(value, ebnf.text("\n"))

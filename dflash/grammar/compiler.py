@@ -14,6 +14,7 @@ from dflash.chat.options import ChatOptionError
 from dflash.chat.reply import THINK, THINK_END, ReplyFormat
 from dflash.errors import OptionError
 from dflash.grammar import calls, ebnf
+from dflash.grammar.cost import check_cost, grammar_cost
 from dflash.grammar.ebnf import Format
 from dflash.grammar.matcher import RequestGrammar
 from dflash.grammar.schema import EnforceableSchema
@@ -44,9 +45,11 @@ class Grammars:
             if not end_ids:
                 raise OptionError("the target has no end-of-sequence token to end the answer; set stop_token_ids")
             answer = _after_reasoning(_answer(params, reply), reply)
+            source = json.dumps({"type": "structural_tag", "format": answer})
+            check_cost(grammar_cost(source))
             with self._making_compiler:
                 compiler = self._compiler(tags)
-            compiled = compiler.compile_structural_tag(json.dumps({"type": "structural_tag", "format": answer}))
+            compiled = compiler.compile_structural_tag(source)
         return RequestGrammar(compiled, end_ids, params.ignore_eos)
 
     def _new_compiler(self, tags: frozenset[int]) -> GrammarCompiler:
@@ -85,7 +88,7 @@ def _content(params: SamplingParams, chats_schema: str | None) -> Format | None:
         return ebnf.ebnf("root ::= " + " | ".join(json.dumps(one, ensure_ascii=False) for one in params.choice))
     if params.grammar is not None:
         _check_size(params.grammar)
-        return ebnf.ebnf(params.grammar)
+        return ebnf.ebnf(params.grammar.removeprefix("\ufeff"))
     return None
 
 
@@ -117,5 +120,7 @@ def _about(option: str) -> Iterator[None]:
     except ChatOptionError:
         raise
     except (OptionError, RuntimeError, UnicodeError) as error:
-        cause = " ".join(_LOG_PREFIX.sub("", str(error)).split())
+        # xgrammar can quote half a character, and Python then fails to decode its message.
+        message = error.object.decode(errors="replace") if isinstance(error, UnicodeDecodeError) else str(error)
+        cause = " ".join(_LOG_PREFIX.sub("", message).split())
         raise ChatOptionError(f"{option} cannot be used: {cause:.400}", option) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 from xgrammar import Grammar
 
+from dflash.grammar.escapes import with_exact_escapes
 from dflash.grammar.schema import Schema
 
 Format = dict[str, Any]
@@ -41,11 +42,11 @@ def json_value(schema: Schema | bool) -> Format:
 
 
 def ebnf(rules: str) -> Format:
-    return {"type": "grammar", "grammar": rules}
+    return {"type": "grammar", "grammar": with_exact_escapes(rules)}
 
 
 def regex(pattern: str) -> Format:
-    return {"type": "regex", "pattern": pattern}
+    return {"type": "regex", "pattern": with_exact_escapes(pattern)}
 
 
 def text(value: str) -> Format:

@@ -8,11 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from xgrammar import Grammar
+
 from dflash.chat.schema import json_type
 from dflash.errors import OptionError
+from dflash.grammar.cost import check_cost, pattern_cost
+from dflash.grammar.escapes import with_exact_escapes
 
 MAX_SUBSCHEMAS = 2000
 MAX_SCHEMA_DEPTH = 32
+MAX_COUNTED_PROPERTIES = 50  # xgrammar writes a rule for each property and each count so far
 
 Schema = dict[str, Any]
 
@@ -51,6 +56,7 @@ class EnforceableSchema:
         self._names: dict[str, str] = {}  # by the reference as it was given
         self._definitions: dict[str, Schema | bool] = {}
         self._count = 0
+        self._pattern_costs: dict[str, int] = {}
         self.root = self._rewrite(schema, "#", 0)
         while unwritten := [(source, name) for source, name in self._names.items() if name not in self._definitions]:
             for reference, name in unwritten:
@@ -148,6 +154,7 @@ class EnforceableSchema:
 
     def _values(self, schema: Schema, where: str) -> Schema:
         values = [schema["const"]] if "const" in schema else schema["enum"]
+        values = [value for value in values if value in schema.get("enum", values)]
         if types := set(_types(schema)):
             values = [value for value in values if json_type(value) & types]
         if not values:
@@ -163,6 +170,8 @@ class EnforceableSchema:
             schema |= {"type": implied} if implied else {}
         if len(types := _types(schema)) == 1:
             schema["type"] = types[0]
+        if "pattern" in schema and (pattern := self._pattern(schema.pop("pattern"), where)) is not None:
+            schema["pattern"] = pattern
         has_length = schema.get("minLength", 0) > 0 or "maxLength" in schema
         if has_length or "pattern" in schema:
             schema.pop("format", None)  # in JSON Schema it asserts nothing, and the others do
@@ -175,7 +184,25 @@ class EnforceableSchema:
         if missing := [key for key in schema.get("required", ()) if key not in schema.get("properties", {})]:
             others = schema.get("additionalProperties", True)
             schema["properties"] = schema.get("properties", {}) | dict.fromkeys(missing, others)
+        if len(schema.get("properties", ())) > MAX_COUNTED_PROPERTIES:
+            for keyword in ("minProperties", "maxProperties"):
+                if schema.pop(keyword, None) is not None:
+                    self.cannot_enforce(f"{keyword} beside more than {MAX_COUNTED_PROPERTIES} properties", where)
+        if "patternProperties" in schema:
+            named = ((self._pattern(key, where), part) for key, part in schema["patternProperties"].items())
+            schema["patternProperties"] = {".*" if key is None else key: part for key, part in named}
         return schema
+
+    def _pattern(self, given: str, where: str) -> str | None:
+        """Even to write a pattern's rules can take xgrammar long, so its cost is checked before that."""
+        pattern = with_exact_escapes(given)
+        try:
+            self._pattern_costs[pattern] = pattern_cost(pattern)
+        except RuntimeError as error:
+            self.cannot_enforce(f"the pattern {given!r:.80}: {str(error).strip().rstrip('.')}", where)
+            return None
+        check_cost(sum(self._pattern_costs.values()))
+        return pattern
 
     def _with_parts(self, schema: Schema, where: str, depth: int) -> Schema:
         for keyword, value in schema.items():
@@ -235,8 +262,6 @@ def _expected_instead(keyword: str, value: Any) -> str | None:
 
 def _enforces_multiple(schema: Schema) -> bool:
     """That depends on xgrammar's version, the type, the size and the bounds. Where it does not, it only logs that."""
-    from xgrammar import Grammar
-
     number = {keyword: schema[keyword] for keyword in ("type", *_KEYWORDS_OF_TYPE["number"]) if keyword in schema}
     if "number" in _types(schema) or "integer" not in _types(schema):
         return False

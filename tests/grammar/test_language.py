@@ -145,6 +145,18 @@ def test_a_choice_is_taken_to_the_letter(inputs):
         ({"json_schema": {"maxLength": "3"}}, "must be a whole number"),
         ({"json_schema": record(**{f"p{n}": {} for n in range(2001)})}, "more than 2,000 subschemas"),
         ({"regex": "a" * 100_001}, "the limit is 100,000"),
+        ({"regex": "." * 500}, "too long to compile"),
+        ({"regex": "a?" * 200}, "too long to compile"),
+        ({"regex": ".{0,100}a.{0,101}b.{0,102}"}, "too long to compile"),
+        ({"grammar": "root ::= " + "[^a] " * 500}, "too long to compile"),
+        ({"grammar": "root ::= " + "x " * 40 + '\nx ::= [^a] | ""'}, "too long to compile"),
+        ({"json_schema": {"pattern": "((.{20}){20}){20}"}}, "too long to compile"),
+        ({"json_schema": {"patternProperties": {"." * 500: {}}}}, "too long to compile"),
+        ({"json_schema": {"pattern": r"\d{1,2001}"}}, "a count in a pattern is above the limit of 2,000"),
+        ({"json_schema": record(**{f"p{n}": {} for n in range(51)}) | {"maxProperties": 60}}, "more than 50 prop"),
+        ({"json_schema": record(a={"pattern": "(?!a)[ab]"})}, "Lookahead is not supported yet (at #/properties/a)"),
+        ({"json_schema": {"const": 1, "enum": [2]}}, "allows no value"),
+        ({"grammar": "root ::= é"}, "line 1, column 10: Unexpected character"),
         ({"regex": "(a"}, "regex cannot be used"),
         ({"regex": "\ud800"}, "regex"),
         ({"grammar": 'start ::= "a"'}, "grammar cannot be used"),
@@ -157,6 +169,28 @@ def test_a_bad_grammar_is_refused_with_its_cause(inputs, params, cause):
     with pytest.raises(OptionError, match=re.escape(cause)) as refusal:
         inputs.request([1], SamplingParams(**params))
     assert ".cc:" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("params", "text"),
+    [
+        ({"json_schema": record(Größe={"enum": ["année"]})}, '{"Größe": "année"}'),
+        ({"json_schema": {"const": r"\xe9e"}}, r'"\\xe9e"'),
+        ({"json_schema": {"pattern": r"é\x41b"}}, '"éAb"'),
+        ({"regex": r"\x41b\\x41"}, r"Ab\x41"),
+        ({"grammar": '\ufeffroot ::= "\\x41b"\r\n'}, "Ab"),
+        ({"regex": ".{0,1000}"}, "abc"),
+        ({"json_schema": {"pattern": r"^(?P<name>[\w-]{1,255})$"}}, '"a-b"'),
+    ],
+)
+def test_a_grammar_takes_the_text_that_it_spells(inputs, params, text):
+    assert takes(inputs.request([1], SamplingParams(**params)), text)
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_many_strings_with_a_length_are_within_the_cost(inputs, kind):
+    parameters = record(**{f"p{n}": {"type": "string", "maxLength": 100 + n} for n in range(20)})
+    assert chat(inputs, kind, tools=[{"function": {"name": "f", "parameters": parameters, "strict": True}}]).grammar
 
 
 def test_the_grammar_begins_after_the_reasoning(inputs):
@@ -220,9 +254,9 @@ def test_tool_choice_and_strict_allow_what_they_should(inputs, kind):
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(inputs):
-    loose = {"name": "f", "parameters": record(a={"type": "array", "uniqueItems": True})}
+    loose = {"name": "f", "parameters": record(a={"type": "array", "uniqueItems": True}, b={"pattern": r"\p{L}"})}
     request = chat(inputs, "bare", tools=[{"function": loose}], tool_choice="required")
-    assert takes(request, '{"name": "f", "parameters": {"a": [1, 1]}}')
+    assert takes(request, '{"name": "f", "parameters": {"a": [1, 1], "b": "é"}}')
     with pytest.raises(OptionError, match="the parameters of 'f': a grammar cannot enforce uniqueItems"):
         chat(inputs, "bare", tools=[{"function": loose | {"strict": True}}])
     with pytest.raises(OptionError, match="the chat has a response_format too"):
