@@ -13,7 +13,7 @@ from xgrammar import Grammar
 from dflash.chat.schema import json_type
 from dflash.errors import OptionError
 from dflash.grammar.cost import check_cost, pattern_cost
-from dflash.grammar.escapes import with_exact_escapes
+from dflash.grammar.escapes import needs_json_escape, plain_pattern
 
 MAX_SUBSCHEMAS = 2000
 MAX_SCHEMA_DEPTH = 32
@@ -195,7 +195,9 @@ class EnforceableSchema:
 
     def _pattern(self, given: str, where: str) -> str | None:
         """Even to write a pattern's rules can take xgrammar long, so its cost is checked before that."""
-        pattern = with_exact_escapes(given)
+        if needs_json_escape(pattern := plain_pattern(given)):
+            self.cannot_enforce(f"the quote, backslash or control character in the pattern {given!r:.80}", where)
+            return None
         try:
             self._pattern_costs[pattern] = pattern_cost(pattern)
         except RuntimeError as error:
