@@ -102,6 +102,14 @@ class ChatOptions:
             self.variables["reasoning_effort"] = effort
 
 
+def constrains_calls(keywords: Mapping[str, Any]) -> bool:
+    """Tells from a chat's keywords, before they are checked, whether its calls could be forced or strict."""
+    tools = keywords.get("tools") or ()
+    if keywords.get("tool_choice") not in (None, "auto", "none") or not isinstance(tools, list | tuple):
+        return True
+    return any(isinstance(function, Mapping) and function.get("strict") for function in map(_function, tools))
+
+
 def _nearest(effort: str, taken: Sequence[str]) -> str:
     """Of two levels that are equally near, it takes the higher."""
     return min(reversed(taken), key=lambda other: abs(EFFORTS.index(other) - EFFORTS.index(effort)), default=effort)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dflash.chat.call import CLOSER, OPENER
 from dflash.chat.history import fit_history
-from dflash.chat.options import ChatOptionError, ChatOptions
+from dflash.chat.options import ChatOptionError, ChatOptions, constrains_calls
 from dflash.chat.reply import THINK, THINK_END, ReplyFormat
 from dflash.chat.template import ChatTemplate, opens_reasoning
 from dflash.checks import is_integer
@@ -230,8 +230,8 @@ def may_compile(params: Params, keywords: Mapping[str, Any]) -> bool:
     """Tells from a call's arguments, before they are checked, whether it could need a grammar."""
     each = params if isinstance(params, list | tuple) else [params]
     return (
-        "tools" in keywords
-        or "response_format" in keywords
+        constrains_calls(keywords)
+        or keywords.get("response_format") is not None
         or any(getattr(one, "grammar_option", None) for one in each)
     )
 

@@ -12,7 +12,7 @@ import pytest
 
 from dflash import SamplingParams
 from dflash.chat.reply import ReplyParser
-from dflash.engine.inputs import InputProcessor
+from dflash.engine.inputs import InputProcessor, may_compile
 from dflash.errors import OptionError
 from dflash.sampling.masks import DraftLinks, mask_words
 from tests.support.agents import SPELT, TEMPLATES, THINKING, TOOLS
@@ -255,6 +255,17 @@ def test_tool_choice_and_strict_allow_what_they_should(inputs, kind):
         request = chat(inputs, kind, **{"tools": TOOLS} | options)
         assert [takes(request, THINKING[kind] + answer) for answer in answers] == wanted, options
     assert chat(inputs, kind, tools=TOOLS).grammar is None
+
+
+def test_only_a_chat_with_a_grammar_waits_for_the_threads_that_compile(inputs):
+    for options in (
+        {"tools": TOOLS, "tool_choice": "auto", "response_format": None},
+        {"tools": None},
+        {"tools": TOOLS, "tool_choice": "required"},
+        {"tools": STRICT},
+        {"response_format": {"type": "json_object"}},
+    ):
+        assert may_compile(None, options) == (chat(inputs, "json", **options).grammar is not None), options
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(inputs):
