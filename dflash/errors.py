@@ -12,6 +12,10 @@ class OptionError(DFlashError, ValueError):
 class NoDrafterError(OptionError):
     """`draft="auto"` knows no drafter for the target."""
 
+    def __init__(self, message: str, lists_mtp_head: bool = False) -> None:
+        super().__init__(message)
+        self.lists_mtp_head = lists_mtp_head  # in the target's config
+
 
 class PromptError(DFlashError, ValueError):
     """A prompt or a conversation cannot be run."""

@@ -17,9 +17,9 @@ def read_pair(options: EngineOptions) -> tuple[EngineOptions, PairSpec]:
     """
     try:
         return options, PairSpec.from_options(options)
-    except NoDrafterError:
-        with suppress(CheckpointError):  # it has no MTP head, or none that can run
-            if options.draft_revision is None:
+    except NoDrafterError as unknown:
+        with suppress(CheckpointError):  # its files lack the head, or hold none that can run
+            if unknown.lists_mtp_head and options.draft_revision is None:
                 return _read_with(replace(options, draft=MTP), "its own MTP head drafts")
         is_quantised = options.draft_quantization not in (None, "auto")
         if is_quantised or options.draft_revision or options.sampled_drafts or options.lookup is False:

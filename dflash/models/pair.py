@@ -115,7 +115,8 @@ class PairSpec:
                 own_head = "take its own head with draft='mtp', " if lists_mtp_head(config) else ""
                 raise NoDrafterError(
                     f"no drafter is known for {model}: pass one with draft= (--draft), train one with `dflash train`, "
-                    f"{own_head}copy from the text with draft='lookup', or decode plainly with draft=None (--no-draft)"
+                    f"{own_head}copy from the text with draft='lookup', or decode plainly with draft=None (--no-draft)",
+                    lists_mtp_head(config),
                 )
             draft = published.drafter
         drafts = Source(draft, "drafter", draft_revision)

@@ -59,7 +59,7 @@ def test_the_hybrid_shape():
     assert sum(weight.numel() for weight in pair.target.parameters()) == 4_205_751_296
     assert sum(weight.numel() for weight in pair.drafter.parameters()) == 634_425_856
     state = limits.cache_bytes(pair, 0)
-    assert 49 < state / 2**20 < 50
+    assert state == 24 * 2 * (32 * 128 * 128 + 3 * 8192)  # a step reads the upper 16 bits of each matrix
     assert limits.cache_bytes(pair, 5000) - state == ((32 + 4) * 5000 + 20 * 4096) * 1024
 
 
