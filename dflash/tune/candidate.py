@@ -12,7 +12,8 @@ Settings = dict[str, Any]
 """Keys of a config file, with their values."""
 
 PLAIN: Settings = {"draft": None}
-SPECULATION_KEYS = ("draft", "draft_revision", "speculation", "block_size", "tree_size", "lookup", "draft_quantization")
+SWITCH_KEYS = ("lookup", "draft_quantization", "sampled_drafts", "shared_rows")
+SPECULATION_KEYS = ("draft", "draft_revision", "speculation", "block_size", "tree_size", *SWITCH_KEYS)
 """These decide how tokens are drafted, and so cannot change the text. Plain decoding takes none of them."""
 LOSSY: Settings = {"quantization": "fp8", "kv_cache_dtype": "fp8"}
 """Each of these rounds the target, and so changes its text."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from dflash.config import LOOKUP, MTP
-from dflash.tune.candidate import LOSSY, PLAIN, Candidate, Settings
+from dflash.tune.candidate import LOSSY, PLAIN, SWITCH_KEYS, Candidate, Settings
 from dflash.tune.ranking import Ranking, fastest
 
 WITHOUT_A_MODEL = (LOOKUP, MTP)
@@ -42,7 +42,7 @@ class Space:
             settings["block_size"] = self.block_sizes[0]
         if self.tree_sizes:
             settings["tree_size"] = self.tree_sizes[0]
-        kept = [*_SWITCHES, *(() if draft in WITHOUT_A_MODEL else ["draft_revision"])]
+        kept = [*SWITCH_KEYS, *(() if draft in WITHOUT_A_MODEL else ["draft_revision"])]
         return settings | {key: self.fixed[key] for key in kept if key in self.fixed}
 
 
