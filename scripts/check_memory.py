@@ -1,6 +1,7 @@
 """Takes all but some of the GPU's memory, and runs the heaviest work that the engine has sized itself for.
 
     python scripts/check_memory.py qwen3-4b 11.5
+    python scripts/check_memory.py qwen3.8-27b 23 --quantization int4
 
 That is a full batch of sampled, penalised requests with logprobs, and a prompt that fills the context, with default
 options and random weights. It exits with 1 if a request fails, or if `dflash plan` is over 5% from the engine's choice.
@@ -24,6 +25,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape")
     parser.add_argument("gib", type=float, help="the memory to leave free")
+    parser.add_argument("--quantization", help="the format of the shape's layers: fp8, int4 or nvfp4")
     arguments = parser.parse_args()
 
     import torch
@@ -32,7 +34,7 @@ def main() -> int:
     from dflash.bench.shapes import shape_spec
     from dflash.engine.footprint import footprint
 
-    spec, free = shape_spec(arguments.shape), int(arguments.gib * 2**30)
+    spec, free = shape_spec(arguments.shape, quantization=arguments.quantization), int(arguments.gib * 2**30)
     if not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < free:
         raise OptionError(f"this needs a GPU with {arguments.gib} GiB free")
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - free, dtype=torch.uint8, device="cuda")
