@@ -10,11 +10,14 @@ def is_fp8(cache: Tensor) -> bool:
     return cache.dtype == torch.uint8
 
 
-def to_cache(values: Tensor, cache: Tensor) -> Tensor:
-    """Rounds K or V to the cache's type. In FP8, a large value saturates, and one that is not finite becomes NaN."""
-    if not is_fp8(cache):
-        return values.to(cache.dtype)
+def to_fp8(values: Tensor) -> Tensor:
+    """A large value saturates, and one that is not finite becomes NaN."""
     return values.clamp(-FP8_MAX, FP8_MAX).where(values.isfinite(), torch.nan).to(FP8).view(torch.uint8)
+
+
+def to_cache(values: Tensor, cache: Tensor) -> Tensor:
+    """Rounds K or V to the cache's type."""
+    return to_fp8(values) if is_fp8(cache) else values.to(cache.dtype)
 
 
 def from_cache(stored: Tensor, dtype: torch.dtype) -> Tensor:

@@ -51,6 +51,15 @@ def test_rounding_is_no_fault(own, device):
     assert not faulted(examine(own, device=device, dtype="bfloat16"))
 
 
+def test_fp8_kv_is_no_fault_and_hides_none(tmp_path, monkeypatch):
+    target, cache = families.write_pair(tmp_path, "qwen3_5_text", vocab_size=6).target, KvCacheConfig(dtype="fp8")
+    keys = (DRAFTERS | PEER_ONLY)["dflash 2 with windows"]
+    pairs = [tiny.TinyPair(target, tiny.write_drafter(tmp_path / str(seed), target, seed, **keys)) for seed in range(3)]
+    assert [faulted(examine(own, kv_cache=cache)) for own in pairs] == [[]] * 3
+    faults.send_padding_to_slot_zero(monkeypatch)
+    assert "padding" in faulted(examine(pairs[0], kv_cache=cache))
+
+
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_5_moe"])
 def test_rows_that_rounding_sends_to_other_experts_are_no_fault_and_corruption_is(tmp_path, monkeypatch, kind):
     own, advance = families.write_pair(tmp_path, kind, seed=9), PagedCache.advance

@@ -67,6 +67,7 @@ def floor_finding(own: float, others: dict[str, float]) -> Finding:
         return Finding("floor", found, "workload", "The drafter works, but not here: --no-draft will be faster.")
     advice = (
         "The drafter is hardly ever right. Check that it was trained for this very target (not its base model or "
-        "another fine-tune), that its weights are trained, and its mask_token_id, target_layer_ids and rope settings."
+        "another fine-tune), that its weights are trained, its rope settings, and any mask_token_id and "
+        "target_layer_ids that it has."
     )
     return Finding("floor", found, "checkpoint", advice)

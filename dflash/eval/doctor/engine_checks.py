@@ -39,7 +39,7 @@ def run_probes(engine: Engine, cases: Sequence[Case], max_tokens: int) -> dict[s
     options = replace(engine.options, max_batch=4, max_seq_len=longest, kv_cache=cache)
 
     def probe(fresh: Engine, batch: Sequence[Case]) -> Evidence:
-        evidence = Evidence(engine.pair, engine.block_size, live_dtype=precision_of(engine))
+        evidence = Evidence(engine.pair, engine.block_size, precision=precision_of(engine))
         for number, out in enumerate(fresh.generate([case.prompt for case in batch], params)):
             evidence.add(Case(f"row {number}", out.prompt_token_ids, out.token_ids, out.emitted), greedy=True)
         return evidence

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from dflash.engine.engine import Engine
-from dflash.eval.doctor.replay import Case, Counts, Replay, Taps
+from dflash.eval.doctor.replay import AS_THE_PAIR, Case, Counts, Precision, Replay, Taps
 from dflash.models.drafters.mtp import MtpHead
 from dflash.models.pair import Pair
 from dflash.ops.fp8 import FP8
@@ -96,13 +96,13 @@ class Contradictions:
 class Evidence:
     """All that the replays of some requests show. One replay is in memory at a time."""
 
-    def __init__(self, pair: Pair, block_size: int, tokens: int = 0, live_dtype: torch.dtype | None = None) -> None:
+    def __init__(self, pair: Pair, block_size: int, tokens: int = 0, precision: Precision = AS_THE_PAIR) -> None:
         """`tokens` is the total length of the answers to come. Without it, no other taps or contexts are tried."""
         assert pair.drafter
         self.pair, self.block_size, self.taps = pair, block_size, pair.drafter.spec.taps
         self.rescored = Trial()  # from live to replayed
-        self._live_dtype = live_dtype
-        exact, routed = (live_dtype or pair.dtype) == torch.float32, bool(pair.target.spec.experts)
+        self._precision = precision
+        exact, routed = (precision.dtype or pair.dtype) == torch.float32, bool(pair.target.spec.experts)
         self.steps, self.tokens = (Contradictions(exact, routed) for _ in range(2))
         self.widest: tuple[float, str, int] = (0.0, "", 0)  # the largest logit margin, its request and its position
         self.nonfinite: set[str] = set()  # of "target" and "drafter"
@@ -130,7 +130,7 @@ class Evidence:
     @torch.no_grad()
     def add(self, case: Case, greedy: bool) -> Replay | None:
         """Returns the request's replay, or None if that met NaN or infinity."""
-        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*self.neighbours), self._live_dtype)
+        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*self.neighbours), self._precision)
         if not replay.hidden.isfinite().all() or not self.pair.target.logits(replay.hidden[-1:]).isfinite().all():
             self.nonfinite.add("target")
             return None
@@ -160,16 +160,17 @@ class Evidence:
     def add_for_taps(self, case: Case) -> None:
         """Tries the taps that still lead on one more text, at every anchor."""
         leading = [taps for taps, trial in self.neighbours.items() if trial.change > 0]
-        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*leading))
+        replay = Replay(self.pair, self.block_size, case, set(self.taps).union(*leading), self._precision)
         own = replay.draft(self.taps, case.anchors).counts
         for taps in leading:
             self.neighbours[taps].add(case, own, replay.draft(taps, case.anchors).counts)
 
 
-def precision_of(engine: Engine) -> torch.dtype | None:
-    """Returns FP8 if an engine rounds its K/V or its activations to that. No replay can round just as it did."""
+def precision_of(engine: Engine) -> Precision:
+    """A replay rounds K/V and activations to FP8 where the engine does, but any small difference can tip one over."""
     weights = (module for module in engine.pair.target.modules() if isinstance(module, QuantWeight))
-    return FP8 if engine.options.kv_cache.dtype == "fp8" or any(own.layout.fp8_inputs for own in weights) else None
+    fp8_kv = engine.options.kv_cache.dtype == "fp8"
+    return Precision(FP8 if fp8_kv or any(own.layout.fp8_inputs for own in weights) else None, fp8_kv)
 
 
 def _neighbours(taps: Taps, layers: int) -> list[Taps]:

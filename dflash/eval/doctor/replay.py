@@ -46,6 +46,16 @@ class Case:
         return range(len(self.prompt), len(self.prompt) + len(self.answer) - 1)
 
 
+class Precision(NamedTuple):
+    """How the live run rounded, where the pair's type does not tell."""
+
+    dtype: torch.dtype | None = None  # the coarsest that it used
+    fp8_kv: bool = False
+
+
+AS_THE_PAIR = Precision()
+
+
 class Drafted(NamedTuple):
     counts: Counts
     contradicted: list[bool]  # for each live step: whether its count differs by more than rounding explains
@@ -63,15 +73,12 @@ class _Guess(NamedTuple):
 
 class Replay:
     def __init__(
-        self, pair: Pair, block_size: int, case: Case, layers: Collection[int], live_dtype: torch.dtype | None = None
+        self, pair: Pair, block_size: int, case: Case, layers: Collection[int], precision: Precision = AS_THE_PAIR
     ) -> None:
-        """Runs the target once, and keeps the outputs of `layers`: all that may be asked for as taps.
-
-        `live_dtype` is the precision of the live run, if that is not the pair's.
-        """
-        self.pair, self.block_size, self.case, self._live_dtype = pair, block_size, case, live_dtype
+        """Runs the target once, and keeps the outputs of `layers`: all that may be asked for as taps."""
+        self.pair, self.block_size, self.case, self._precision = pair, block_size, case, precision
         self.tokens = torch.tensor([case.prompt + case.answer], device=pair.device)
-        self.hidden, self._outputs = _layer_outputs(pair.target, self.tokens, layers)
+        self.hidden, self._outputs = _layer_outputs(pair.target, self.tokens, layers, precision.fp8_kv)
         self.live = dict(zip(accumulate(case.emitted, initial=len(case.prompt)), case.emitted, strict=False))
 
     def text_margins(self) -> tuple[list[float], list[bool]]:
@@ -83,7 +90,7 @@ class Replay:
             logits = self.pair.target.logits(hidden)
             margin = logits.amax(-1) - logits.gather(1, label[:, None])[:, 0]
             margins += margin.tolist()
-            beyond += (margin > _rounding_margin(logits, self._live_dtype or self.pair.dtype)).tolist()
+            beyond += (margin > _rounding_margin(logits, self._precision.dtype or self.pair.dtype)).tolist()
         return margins, beyond
 
     def draft(self, taps: Taps, anchors: Iterable[int], window: int | None = None) -> Drafted:
@@ -102,7 +109,7 @@ class Replay:
             seen = slice(max(0, part[0] - window) if window else 0, part[-1] + ahead)
             at, live = self.tokens.new_tensor([part, [self.live.get(anchor, 0) for anchor in part]])
             arguments = self.tokens[:, seen], features[seen], at[None] - seen.start, self.block_size
-            scored = self._score(run(target, *arguments)[0], at, live)
+            scored = self._score(run(target, *arguments, self._precision.fp8_kv)[0], at, live)
             counts |= scored.counts
             contradicted += scored.contradicted
             finite &= scored.finite
@@ -153,7 +160,7 @@ class Replay:
             if drafter.markov_head:
                 logits = logits + drafter.markov_head(before)
         scores = logits
-        slack, is_label = _rounding_margin(logits, self._live_dtype or hidden.dtype), ids == label[:, None]
+        slack, is_label = _rounding_margin(logits, self._precision.dtype or hidden.dtype), ids == label[:, None]
         kept = surely_kept = maybe_kept = torch.ones_like(is_label)
         if selector:
             # It chooses among the best few, and rounding can move a token across that edge too.
@@ -179,7 +186,9 @@ def _rounding_margin(logits: Tensor, dtype: torch.dtype) -> Tensor:
     return logits.abs().amax(-1) * ROUNDING[dtype]
 
 
-def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
+def _layer_outputs(
+    target: Target, tokens: Tensor, layers: Collection[int], fp8_kv: bool
+) -> tuple[Tensor, dict[int, Tensor]]:
     """Reads the layers' outputs through hooks. Asking the target for taps would repeat any fault in picking them."""
     outputs, dtype = {}, drafter_dtype(target.dtype, target.device)
 
@@ -189,7 +198,7 @@ def _layer_outputs(target: Target, tokens: Tensor, layers: Collection[int]) -> t
     last = len(target.layers) - 1
     hooks = [target.layers[tap + 1].register_forward_hook(partial(keep, tap)) for tap in layers if tap < last]
     try:
-        hidden, _ = run_target(target, tokens)
+        hidden, _ = run_target(target, tokens, fp8_kv=fp8_kv)
     finally:
         for hook in hooks:
             hook.remove()

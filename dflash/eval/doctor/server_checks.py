@@ -12,7 +12,7 @@ from dflash.engine.engine import Engine
 from dflash.eval.doctor.engine_checks import text_finding
 from dflash.eval.doctor.evidence import SIGNIFICANT, WORTHWHILE, Evidence
 from dflash.eval.doctor.findings import Finding, lead
-from dflash.eval.doctor.replay import Case, Replay
+from dflash.eval.doctor.replay import Case, Precision, Replay
 from dflash.eval.run import RequestResult, Run
 from dflash.eval.text import listed
 from dflash.eval.workload import Turn
@@ -75,7 +75,7 @@ class ServerEvidence(Evidence):
     """The replays of a server's answers. Its precision is not known, so they allow for the rounding of bfloat16."""
 
     def __init__(self, pair: Pair, block_size: int, tokens: int = 0) -> None:
-        super().__init__(pair, block_size, tokens, torch.bfloat16)
+        super().__init__(pair, block_size, tokens, Precision(torch.bfloat16))
         self.units: dict[str, Steps] = defaultdict(Steps)
         """By request, or by wave where the server counted several together."""
         self._separate: list[tuple[Case, Steps]] = []
