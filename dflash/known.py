@@ -51,6 +51,11 @@ def by_quantised_target(model: str) -> KnownPair | None:
     return None
 
 
+def names_a_format(model: str) -> bool:
+    """Tells whether a name has a word that quantised releases use, such as `-FP8`."""
+    return bool(re.search(rf"[-_.]({_FORMAT_WORDS})($|[-_.])", model.lower()))
+
+
 def by_drafter(draft: str) -> KnownPair | None:
     """`draft` is a hub id, or a folder that is named after one."""
     return next((pair for pair in PAIRS if _names(draft, pair.drafter)), None)

@@ -20,7 +20,7 @@ from dflash.models.loading.lora import Adapter
 from dflash.models.loading.mtp_source import MtpSource
 from dflash.models.loading.slices import Shard
 from dflash.models.loading.source import Source
-from dflash.models.loading.target_source import AdaptedSource, known_pair, open_target
+from dflash.models.loading.target_source import AdaptedSource, known_pair, open_target, target_config
 from dflash.models.quant.config import Scheme, on_loading
 from dflash.models.quant.host_embedding import CROWDED_BYTES, move_embedding_to_host
 from dflash.models.quant.modules import SchemeOf, quantize_modules, uses_fp8_cores
@@ -91,7 +91,7 @@ class PairSpec:
         if draft is None and draft_revision is not None:
             raise OptionError("draft_revision is given, but there is no drafter; leave it out")
         source = open_target(model, revision, adapter)
-        config = source.json("config.json")
+        config = target_config(source)
         target, base, edited = target_spec(config, source.label), None, frozenset[str]()
         if isinstance(source, AdaptedSource):
             lora = Adapter(source.adapter, target)
@@ -166,7 +166,7 @@ class PairSpec:
             return target, sharded_drafter(self.draft, ranks) if self.draft else None
 
     def build(self, dtype: torch.dtype, device: torch.device, ranks: Group = ALONE) -> Pair:
-        tokenizer = Tokenizer.load(self.target_source) if self.target_source else Tokenizer()
+        tokenizer = Tokenizer.load(self.target_source, self.target.vocab_size) if self.target_source else Tokenizer()
         stored = replace(self, draft=self.draft and as_stored(self.draft, self.draft_source))
         if device.type == "cpu":
             _check_memory(dtype, *stored.on_meta(ranks))

@@ -1,6 +1,7 @@
 """Between text and token ids."""
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from itertools import accumulate
@@ -63,7 +64,8 @@ class Tokenizer:
             self._added_bos = added[0] if added and not only_eos else None
 
     @classmethod
-    def load(cls, source: Source) -> "Tokenizer":
+    def load(cls, source: Source, vocabulary: float = math.inf) -> "Tokenizer":
+        """An end-of-sequence id outside the target's `vocabulary` can never come, and is left out."""
         backend = _load_backend(source) if any(source.has(file) for file in VOCABULARIES) else None
         ids = [] if backend is None or backend.eos_token_id is None else [backend.eos_token_id]
         for file in filter(source.has, ("config.json", "generation_config.json")):
@@ -73,7 +75,7 @@ class Tokenizer:
                 ids += value if isinstance(value, list) else [] if value is None else [value]
                 if not all(is_integer(token) for token in ids):
                     raise CheckpointError(f"{source.label}: eos_token_id in {file} is {value!r}, not token ids")
-        return cls(backend, frozenset(ids))
+        return cls(backend, frozenset(token for token in ids if 0 <= token < vocabulary))
 
     def trusting(self, special_tokens: bool) -> "Tokenizer":
         """Returns a tokenizer with that setting of `trust_special_tokens`. This one, which others share, stays."""

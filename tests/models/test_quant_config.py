@@ -70,6 +70,7 @@ def test_each_module_s_format_is_foretold(config, encodings):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin'"),
         ({"quant_method": "gptq", "dynamic": {"+:.*up_proj": {"bits": 8}}}, "up_proj.bits in config.json is 8"),
         ({"quant_method": "gptq", "dynamic": {"-:(": {}}}, "the bad pattern '('"),
+        ({"quant_method": "gptq", "dynamic": {"a{99999999999999999999}": {}}}, "the bad pattern 'a{9"),
         (compressed(int4(num_bits=8)), "group_0.weights.num_bits in config.json is 8"),
         (compressed(int4(actorder="group")), "actorder in config.json is 'group'"),
         (compressed(int4(type="float")), "group_size in config.json is 32; it must be 16"),

@@ -251,6 +251,37 @@ def test_gptq_as_other_tools_save_it(written, tmp_path):
     assert error_of(built(folder), written("gptq-asymmetric").dequantised) < 1e-4
 
 
+def with_side_file(folder, file, content):
+    tiny.edit_config(folder, quantization_config=None)
+    (folder / file).write_text(json.dumps(content))
+    return folder
+
+
+def test_a_gptq_version_that_only_the_side_file_gives(written, tmp_path):
+    def change(tensors):
+        return {name: tensor + 0x11111111 for name, tensor in tensors.items() if name.endswith("qzeros")}
+
+    folder, file = edited(written("gptq-asymmetric").quantised, tmp_path / "own", change), "quantize_config.json"
+    keys = {"bits": 4, "group_size": 32, "sym": False, "checkpoint_format": "gptq_v2"}
+    assert error_of(built(with_side_file(folder, file, keys)), written("gptq-asymmetric").dequantised) < 1e-4
+    with pytest.raises(CheckpointError, match=f"cannot run: bits in {file} is 3"):
+        built(with_side_file(folder, file, keys | {"bits": 3}))
+    (folder / file).unlink()
+    with pytest.raises(CheckpointError, match="has no quantization_config"):
+        built(folder)
+
+
+def test_plan_reads_modelopts_side_file(written, tmp_path):
+    def planned(folder):
+        return footprint(EngineOptions(folder, None), 2**34).target_bytes
+
+    usual, dequantised = written("modelopt")
+    keys, folder = tiny.read_config(usual)["quantization_config"], shutil.copytree(usual, tmp_path / "own")
+    del keys["quant_method"]
+    for content, like in ((keys, usual), ({"quant_algo": None, "kv_cache_quant_algo": "FP8"}, dequantised)):
+        assert planned(with_side_file(folder, "hf_quant_config.json", {"quantization": content})) == planned(like)
+
+
 DOWN = "model.layers.0.mlp.down_proj"
 
 
@@ -263,6 +294,7 @@ DOWN = "model.layers.0.mlp.down_proj"
         ("int4", "weight_packed", lambda words: words.repeat(1, 2), r"weight_packed has the shape \[64, 32\]"),
         ("int4", "weight_g_idx", lambda _: torch.arange(128), f"has no use for {DOWN}.weight_g_idx"),
         ("nvfp4", "weight_global_scale", lambda _: None, f"lacks {DOWN}.weight_global_scale"),
+        ("int4-rows", "weight_zero_point", lambda _: None, f"lacks {DOWN}.weight_zero_point"),
         ("awq", "qzeros", lambda _: None, f"lacks {DOWN}.qzeros"),
         ("gptq-asymmetric", "g_idx", lambda order: order.flip(0), "g_idx puts the groups in the order"),
         ("gptq-asymmetric", "bias", lambda _: torch.ones(64), f"has no use for {DOWN}.bias"),
@@ -289,6 +321,14 @@ def test_fp8_on_loading_rounds_the_layers_of_stacked_and_single_experts_alike(pl
         error = (rounded[name] - weight).norm() / weight.norm()
         is_large = name.endswith(("_proj.weight", "_qkv.weight", "_z.weight"))
         assert 0.015 < error < 0.035 if is_large else error == 0, name
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe"])
+def test_fp8_on_loading_gives_the_published_format_whatever_the_ranks(plain, tmp_path, family):
+    published = quantised.write(tmp_path, plain(family), block_fp8(128, largest=448)).quantised
+    for ranks in (ALONE, Group(2, 1), Group(4, 2)):
+        own = weights_of(built(plain(family, False), ranks, quantization="fp8"))
+        torch.testing.assert_close(own, weights_of(built(published, ranks)), rtol=1e-6, atol=0)
 
 
 def test_fp8_on_loading_takes_only_what_a_quantised_file_left(written):

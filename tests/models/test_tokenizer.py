@@ -33,6 +33,12 @@ def test_end_of_sequence_ids_are_the_union_of_three_files(pair, spare):
     assert engine.generate([[1, 2, 3, 4]], SamplingParams(max_tokens=20, ignore_eos=True))[0].token_ids == tokens
 
 
+def test_an_end_of_sequence_id_outside_the_vocabulary_is_left_out(pair, spare):
+    tiny.edit_config(spare.target, eos_token_id=[-1, tiny.read_config(spare.target)["vocab_size"]])
+    (out,) = spare.engine().generate([[1, 2, 3, 4]], SamplingParams(max_tokens=20, min_tokens=3))
+    assert out.token_ids == plain(pair.target, [1, 2, 3, 4], 20)
+
+
 @pytest.mark.parametrize("value", ["2", [1, "2"], 1.5])
 def test_bad_end_of_sequence_ids(spare, refusal, value):
     tiny.edit_config(spare.target, "generation_config.json", eos_token_id=value)

@@ -45,12 +45,12 @@ def _named(tensors, module):
     return {f"{module}.{part}": tensor for part, tensor in tensors.items()}
 
 
-def block_fp8(size=32, dtype=torch.float32):
+def block_fp8(size=32, dtype=torch.float32, largest=440):
     def writer(matrices):
         stored, back = {}, {}
         for name, weight in matrices.items():
             tops = F.max_pool2d(weight.abs()[None], size, ceil_mode=True)[0]
-            scales = (tops / 440).to(dtype)
+            scales = (tops / largest).to(dtype)
             each = torch.kron(scales.float(), torch.ones(size, size))[: len(weight), : weight.shape[1]]
             stored |= _named({"weight": (weight / each).to(FP8), "weight_scale_inv": scales}, name)
             back[name] = stored[f"{name}.weight"].float() * each

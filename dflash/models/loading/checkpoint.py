@@ -11,7 +11,7 @@ from dflash.models.drafters.mtp import MtpHead
 from dflash.models.layers import Norm
 from dflash.models.loading.lora import Adapter
 from dflash.models.loading.places import Place, QuantRows, places_in
-from dflash.models.loading.quantised import dequantized, repack, take_matrices
+from dflash.models.loading.quantised import dequantized, repack, round_to_fp8, take_matrices
 from dflash.models.loading.slices import InMemory, Shard
 from dflash.models.loading.source import Source, logger
 from dflash.models.loading.weight_file import (
@@ -29,7 +29,7 @@ from dflash.models.loading.weight_file import (
 from dflash.models.quant.config import Scheme, on_loading
 from dflash.models.quant.host_embedding import HostEmbedding
 from dflash.models.quant.modules import quantize_modules, uses_fp8_cores
-from dflash.models.quant.rounding import randomize, round_into
+from dflash.models.quant.rounding import randomize
 from dflash.models.quant.stored import StoredMatrix
 from dflash.models.target import Target
 from dflash.ops.quant_weight import QuantWeight
@@ -128,8 +128,7 @@ def _tensor(header: Header, file: Path, weights: Any, label: str) -> Tensor:
 def _fill(place: Place, stored: Any, name: str, shard: Shard | None) -> None:
     """`stored` is a safetensors slice of floats."""
     if isinstance(place, QuantRows):
-        own = shard.read(torch.empty(place.shape), stored, name) if shard else stored[:]
-        round_into(place.weight, place.start, own.flatten(0, -2))
+        round_to_fp8(stored[:], place, name, shard)
     elif shard:
         shard.read(place, stored, name)
     else:

@@ -11,7 +11,7 @@ from dflash.parallel.group import Group
 _SUMMED_BIASES = ("o_proj.bias", "down_proj.bias")
 _BY_TOKEN = ("embed_tokens.weight", "lm_head.weight")
 _DELTA_CHANNELS = ("in_proj_qkv.weight", "conv1d.weight")
-_STACKED_GATES = "experts.gate_up_proj"
+STACKED_GATES = "experts.gate_up_proj"
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Shard:
 
     def _sections(self, name: str, size: int, own: int) -> list[tuple[int, int]]:
         """The tensors that are stacked along the axis: the size of each, and of a rank's part of it."""
-        if name.endswith(_STACKED_GATES):
+        if name.endswith(STACKED_GATES):
             return [(size // 2, own // 2)] * 2
         if name.endswith(_DELTA_CHANNELS) and isinstance(self.whole, Target) and (delta := self.whole.spec.delta):
             values = delta.value_heads * delta.value_dim

@@ -12,6 +12,7 @@ import yaml
 from dflash import known
 from dflash.errors import CheckpointError, OptionError
 from dflash.models.loading.source import ADAPTER_CONFIG, CONFIG, VOCABULARIES, WEIGHTS, Source, logger
+from dflash.models.quant.config import SIDE_FILES, from_side_file, read_quantization
 
 _CARD, _GENERATION_CONFIG = "README.md", "generation_config.json"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
@@ -96,9 +97,22 @@ def _named_base(adapter: Source) -> tuple[str | None, str | None]:
     return name, revision if on_hub and isinstance(revision, str) and revision else None
 
 
+def target_config(target: Source) -> dict[str, Any]:
+    """Returns `config.json`. If that says nothing of quantisation, a quantiser's own file speaks for it.
+
+    The hub is asked for such a file only where the name has a format in it, which spares other models the requests.
+    """
+    base = target.base if isinstance(target, AdaptedSource) else target
+    config = base.json(CONFIG)
+    if (base.local or known.names_a_format(base.name)) and not read_quantization(config, base.label):
+        for file in filter(base.has, SIDE_FILES):
+            return config | {"quantization_config": from_side_file(base.json(file), file, base.label)}
+    return config
+
+
 def known_pair(target: Source) -> known.KnownPair | None:
     """Returns the known pair of the target, or else of a model that it was fine-tuned or quantised from."""
-    config = target.json(CONFIG)
+    config = target_config(target)
     text = config.get("text_config")
     is_quantised = config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
     for name in _lineage(target):

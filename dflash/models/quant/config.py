@@ -27,6 +27,10 @@ FP8_BLOCKS = Scheme("fp8", TILE, TILE, fp8_inputs=True)
 FP8_ROWS = Scheme("fp8", fp8_inputs=True)
 NVFP4 = Scheme("fp4", 16)
 
+# Where some quantisers write what others put into config.json, with the method that each file stands for.
+SIDE_FILES = {"quantize_config.json": "gptq", "hf_quant_config.json": "modelopt"}
+UNDECLARED = "none"  # the method of quantised tensors that no config speaks of
+
 Rule = tuple[re.Pattern[str], Scheme | None]  # for the modules whose names match from their start
 
 _LAYERS = re.compile(r".*\blayers\.")
@@ -52,17 +56,20 @@ class Quantization:
 class _Keys:
     """An object in the config. A value that is not supported is refused with its key."""
 
-    def __init__(self, keys: Any, path: str, label: str) -> None:
-        self.path, self.label = path, label
+    def __init__(self, keys: Any, path: str, label: str, file: str = "config.json") -> None:
+        self.path, self.label, self.file = path, label, file
         if not isinstance(keys, dict):
-            raise CheckpointError(f"{label}: {path} in config.json must be an object")
+            raise CheckpointError(f"{label}: {path} in {file} must be an object")
         self.keys: dict[str, Any] = keys
+
+    def _path_of(self, key: str) -> str:
+        return f"{self.path}.{key}" if self.path else key
 
     def refuse(self, key: str, supported: str) -> NoReturn:
         found = repr(self.keys[key])[:80] if key in self.keys else "missing"
         raise CheckpointError(
             f"{self.label} has quantised weights that this engine cannot run: "
-            f"{self.path}.{key} in config.json is {found}; {supported}"
+            f"{self._path_of(key)} in {self.file} is {found}; {supported}"
         )
 
     def choice(self, key: str, *allowed: Any, needed: bool = False) -> Any:
@@ -100,7 +107,7 @@ class _Keys:
         return [name for key in keys for name in self.keys.get(key) or []]
 
     def inner(self, key: str) -> "_Keys":
-        return _Keys(self.keys.get(key) or {}, f"{self.path}.{key}", self.label)
+        return _Keys(self.keys.get(key) or {}, self._path_of(key), self.label, self.file)
 
     def entries(self, key: str) -> list[tuple[str, "_Keys"]]:
         own = self.inner(key)
@@ -109,9 +116,9 @@ class _Keys:
     def pattern(self, text: str) -> re.Pattern[str]:
         try:
             return re.compile(text)
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise CheckpointError(
-                f"{self.label}: {self.path} in config.json has the bad pattern {text!r}: {error}"
+                f"{self.label}: {self.path or 'a key'} in {self.file} has the bad pattern {text!r}: {error}"
             ) from None
 
 
@@ -126,8 +133,20 @@ def read_quantization(config: dict[str, Any], label: str) -> Quantization | None
         if config.get("quantization"):
             raise CheckpointError(f"{label} has quantised weights in MLX's format; supported are {_SUPPORTED}")
         return None
-    keys = _Keys(given, "quantization_config", label)
-    method = str(given.get("quant_method", "modelopt" if "quant_algo" in given else None)).lower()
+    return _read(_Keys(given, "quantization_config", label))
+
+
+def from_side_file(content: dict[str, Any], file: str, label: str) -> dict[str, Any] | None:
+    """Checks one of `SIDE_FILES`, and returns it as a `quantization_config`. ModelOpt may quantise K/V alone."""
+    keys = _Keys({"quant_method": SIDE_FILES[file]} | content, "", label, file)
+    if keys.inner("quantization").keys.get("quant_algo", True) is None:
+        return None
+    _read(keys)
+    return keys.keys
+
+
+def _read(keys: _Keys) -> Quantization:
+    method = str(keys.keys.get("quant_method", "modelopt" if "quant_algo" in keys.keys else None)).lower()
     if method not in _METHODS:
         keys.refuse("quant_method", f"supported are {_SUPPORTED}")
     is_v2 = method == "gptq" and "gptq_v2" in [keys.choice(key, "gptq", "gptq_v2") for key in _GPTQ_VERSION_KEYS]
@@ -173,7 +192,9 @@ def _gptq(keys: _Keys) -> list[Rule]:
     usual = scheme_of(keys)
     rules: list[Rule] = [(_HEAD, usual if keys.keys.get("lm_head") else None), (_any_of(["*embed_tokens"]), None)]
     for text, own in keys.entries("dynamic"):
-        scheme = None if text.startswith("-:") else scheme_of(_Keys(keys.keys | own.keys, own.path, own.label))
+        scheme = (
+            None if text.startswith("-:") else scheme_of(_Keys(keys.keys | own.keys, own.path, own.label, own.file))
+        )
         rules.append((keys.pattern(text.removeprefix("-:").removeprefix("+:")), scheme))
     return [*rules, (_any_of(keys.names("modules_to_not_convert"), before=".*", after=""), None), (_LAYERS, usual)]
 

@@ -12,7 +12,7 @@ from dflash.models.drafters.mtp import MtpHead
 from dflash.models.layers import Attention, FeedForward
 from dflash.models.linear import Linear
 from dflash.models.quant.linear import QuantLinear
-from dflash.models.quant.rounding import round_into
+from dflash.models.quant.rounding import round_by_rows
 from dflash.models.target import Target
 from dflash.ops.quant_weight import Layout, QuantWeight
 
@@ -24,7 +24,7 @@ def fp8_copy(source: Linear) -> QuantLinear:
     """Has one scale for each output, and rounds its inputs to FP8 on every device."""
     with torch.device(source.weight.device):
         weight = QuantWeight(Layout("fp8", source.outputs, source.inputs, fp8_inputs=True))
-    round_into(weight, 0, source.weight)
+    round_by_rows(weight, source.weight)
     return QuantLinear(source, weight)
 
 

@@ -1,30 +1,36 @@
 """Makes quantised weights: from 16-bit ones by rounding to FP8, or at random for timing."""
 
+import math
+from itertools import product
+
 import torch
 from torch import Tensor
 
 from dflash.ops.fp8 import FP8, FP8_MAX, SMALLEST_SCALE, in_groups, quantize_rows
-from dflash.ops.quant_weight import MIDDLE, Codes, QuantWeight, row_chunks
+from dflash.ops.quant_weight import MIDDLE, TILE, Codes, QuantWeight, row_chunks
 
 _CODE_STD = {"fp8": 100.0, "int4": 4.6, "fp4": 2.9}  # of the random codes
 
 
-def round_into(weight: QuantWeight, start: int, matrix: Tensor) -> None:
-    """Rounds `matrix` to the nearest in FP8, into the weight's rows from `start` on."""
-    layout = weight.layout
-    assert layout.encoding == "fp8"
+def round_by_rows(weight: QuantWeight, matrix: Tensor) -> None:
+    """Rounds `matrix` to the nearest in FP8, into a weight that has a scale for each row."""
     for rows in row_chunks(*matrix.shape):
-        part = matrix[rows].to(weight.values.device)
-        if layout.group:
-            groups = in_groups(part.float(), layout.group)
-            tops = groups.abs().amax(2).unflatten(0, (-1, layout.block_rows)).amax(1)
-            scales = (tops / FP8_MAX).clamp(min=SMALLEST_SCALE).repeat_interleave(layout.block_rows, 0)
-            values = (groups / scales[..., None]).flatten(1)[:, : layout.inputs].to(FP8)
-            codes = Codes("fp8", values.view(torch.uint8), layout.group, scales)
-        else:
-            values, scales = quantize_rows(part)
-            codes = Codes("fp8", values.view(torch.uint8), row_scales=scales[:, 0])
-        weight.write(start + rows.start, codes)
+        values, scales = quantize_rows(matrix[rows].to(weight.values.device))
+        weight.write(rows.start, Codes("fp8", values.view(torch.uint8), row_scales=scales[:, 0]))
+
+
+def rounded_in_blocks(matrices: Tensor, height: int, device: torch.device) -> Codes:
+    """Rounds to the nearest in FP8, in blocks of `TILE` by `TILE`. Every `height` rows, another matrix begins."""
+    outputs, inputs = matrices.shape
+    values = torch.empty(outputs, inputs, dtype=torch.uint8, device=device)
+    scales = torch.empty(outputs, math.ceil(inputs / TILE), dtype=torch.float32, device=device)
+    for start, run in product(range(0, outputs, height), row_chunks(height, inputs)):
+        rows = slice(start + run.start, start + run.stop)
+        groups = in_groups(matrices[rows].to(device).float(), TILE)
+        tops = in_groups(groups.abs().amax(2).T, TILE).amax(2).T
+        scales[rows] = (tops / FP8_MAX).clamp(min=SMALLEST_SCALE).repeat_interleave(TILE, 0)[: len(groups)]
+        values[rows] = (groups / scales[rows, :, None]).flatten(1)[:, :inputs].to(FP8).view(torch.uint8)
+    return Codes("fp8", values, TILE, scales)
 
 
 def randomize(weight: QuantWeight, generator: torch.Generator, std: float) -> None:

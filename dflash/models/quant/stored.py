@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dflash.errors import CheckpointError
 from dflash.models.loading.weight_file import FLOATS, Header
-from dflash.models.quant.config import FP8_BLOCKS, FP8_ROWS, NVFP4, Quantization, Scheme
+from dflash.models.quant.config import FP8_BLOCKS, FP8_ROWS, NVFP4, UNDECLARED, Quantization, Scheme
 from dflash.ops.quant_weight import MIDDLE, Codes
 
 Tensors = Mapping[str, Tensor]  # of one module, by their last names
@@ -135,7 +135,7 @@ class _PackedInt4(StoredMatrix):
         self._need("weight_packed", ("I32",), [self.outputs, math.ceil(self.inputs / 8)])
         group, count = self._group("weight_scale", 1, said)
         self._need("weight_scale", FLOATS, [self.outputs, count])
-        if asymmetric := "weight_zero_point" in self._headers:
+        if asymmetric := "weight_zero_point" in self._headers or bool(said and said.asymmetric):
             self._need("weight_zero_point", ("I32",), [math.ceil(self.outputs / 8), count])
         if "weight_shape" in self._headers:
             self._need("weight_shape", ("I64", "I32"), [2])
@@ -163,6 +163,11 @@ class _Awq(StoredMatrix):
 
 class _Gptq(StoredMatrix):
     def _check(self, config: Quantization, said: Scheme | None) -> Scheme:
+        if config.method == UNDECLARED:
+            raise CheckpointError(
+                f"{self.label} has GPTQ weights for {self.path}, whose zero points depend on the format's version, "
+                "but config.json has no quantization_config; copy it there from quantize_config.json"
+            )
         self._offset = config.zero_offset
         group, count = self._group("scales", 0, said)
         self._need("scales", FLOATS, [count, self.outputs])
