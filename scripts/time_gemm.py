@@ -170,14 +170,18 @@ def kernel(op: Any) -> Callable[..., Any]:
 
 @contextmanager
 def tuned(case: Case) -> Iterator[None]:
-    """Has the launchers take the case's tiles, and our own kernel whatever the rows."""
+    """Has the launchers take the case's tiles, and the portable kernel whatever the rows."""
     usual = tuning.look_up
 
     def look_up(table: Any, layout: Layout, rows: float, gated: bool) -> Tiles:
         return case.tiles if case.tiles and gated == case.gated else usual(table, layout, rows, gated)
 
     limits = dict.fromkeys(tuning.OWN_ROWS, case.rows) if case.tiles else {}
-    with patch.object(tuning, "look_up", look_up), patch.dict(tuning.OWN_ROWS, limits):
+    with (
+        patch.object(tuning, "look_up", look_up),
+        patch.dict(tuning.OWN_ROWS, limits),
+        patch("dflash.ops.kernels.quant.has_gluon", lambda device: not case.tiles and launch.has_gluon(device)),
+    ):
         yield
 
 
@@ -253,7 +257,7 @@ def print_sweep(times: dict[Case, float]) -> None:
             best = [next(run) for _, run in groupby(filter(None, ranked), lambda tiles: tiles._replace(per_sm=0))]
             for tiles in (None, *best[:3]):
                 figures = "  ".join(f"{own} {micros:.1f}" for own, micros in tried[tiles].items())
-                print(f"  {figures}  {f'Tiles{tuple(tiles)}' if tiles else 'as the table has it'}")
+                print(f"  {figures}  {f'Tiles{tuple(tiles)}' if tiles else 'as the engine has it'}")
 
 
 def cases_of(given: argparse.Namespace) -> Iterator[Case]:

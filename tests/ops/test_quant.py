@@ -89,6 +89,7 @@ def check_gemms(form, name, rows, inputs, outputs, dtype=HALF, **keys):
     logits, near = product(x, weight, wanted), HALF if weight.layout.fp8_inputs else dtype
     both = torch.cat((logits, x.double() @ more.T), dim=1) + bias
     assert_near(form(quant_project)(x, weight, bias, False, rest).double().sum(0), both, near)
+    assert_near(form(quant_project)(x, weight, bias[:outputs]).double().sum(0), both[:, :outputs], near)
     assert_near(form(quant_gated_project)(x, weight, bias[:outputs]), gated(both[:, :outputs]), near)
     return x, weight, logits
 
@@ -132,6 +133,15 @@ def test_a_gemm_that_rounds_its_own_activations(monkeypatch):
 @pytest.mark.parametrize("rows", [16, 64, 250, 1027])
 def test_real_widths(name, rows):
     check_gemms(kernel, name, rows, 2560, 1024, **{"block_rows": 128} if name == "fp8-blocks" else {})
+
+
+@gpu
+@pytest.mark.kernel
+@pytest.mark.parametrize("name", ["fp8-rows", "fp8-blocks"])
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(5, 9744, 2560), (19, 1280, 17408), (125, 4096, 6144)])
+def test_fp8_with_long_sums_and_many_programs(name, rows, inputs, outputs):
+    """On Hopper these take splits of unequal length, a ragged last block, and stages that are used again."""
+    check_gemms(kernel, name, rows, inputs, outputs, **{"block_rows": 128} if name == "fp8-blocks" else {})
 
 
 @both_forms

@@ -115,8 +115,8 @@ def _on_hopper(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> T
 
     from dflash.ops.kernels.hopper import linear as hopper
 
-    tiling = hopper.tiling_for(x, weight, gated) if 0 < len(x) <= hopper.MOST_ROWS else None
-    return tiling and hopper.gemm(x, weight, bias, gated, tiling)
+    tiling = hopper.tiling_for(len(x), weight, gated)
+    return tiling and hopper.gemm(x, weight, bias, gated, tiling, x.dtype)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:

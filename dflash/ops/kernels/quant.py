@@ -12,7 +12,7 @@ from dflash.ops.fp8 import FP8
 from dflash.ops.kernels import quant_tuning as tuning
 from dflash.ops.kernels.fp8 import quantize_padded, quantize_rows
 from dflash.ops.kernels.head import fused_argmax, fuses
-from dflash.ops.kernels.launch import cdiv, pdl_options, pdl_wait
+from dflash.ops.kernels.launch import cdiv, has_gluon, pdl_options, pdl_wait
 from dflash.ops.kernels.linear import SKINNY_ROWS, gate
 from dflash.ops.kernels.quant_tile import (
     block_scales,
@@ -150,6 +150,23 @@ def _own_gemm(
     return out
 
 
+def _on_hopper(x: Tensor, weight: QuantWeight, bias: Tensor | None, gated: bool) -> Tensor | None:
+    """Returns the result of Hopper's own kernel, if that takes these operands."""
+    layout = weight.layout
+    if not (has_gluon(x.device) and layout.fp8_inputs and layout.inputs % 16 == 0 and x.element_size() == 2):
+        return None
+
+    from dflash.ops.kernels.hopper import linear as hopper
+
+    block_rows, scales = (layout.block_rows, weight.scales) if layout.group else (0, weight.row_scales)
+    tiling = hopper.tiling_for(len(x), weight.values, gated, block_rows)
+    if tiling is None or scales is None or layout.group not in (0, hopper.BLOCK):
+        return None
+    rounded, x_scales = quantize_rows(x, layout.group)
+    both = hopper.Scales(x_scales, scales, block_rows)
+    return hopper.gemm(rounded, weight.values.view(FP8), bias, gated, tiling, x.dtype, both)
+
+
 def _scaled_mm(x: Tensor, values: Tensor, scales: Tensor, group: int, out: Tensor) -> None:
     """`scales` is the weight's: for each row, or with a `group` its grid. `out` has the rows of `quantize_padded`."""
     rounded, x_scales = quantize_padded(x, group)
@@ -210,12 +227,16 @@ def _vendor_gemm(x: Tensor, weight: QuantWeight, bias: Tensor | None, rest: Tens
 def quant_project(
     x: Tensor, weight: QuantWeight, bias: Tensor | None, batch_invariant: bool = False, rest: Tensor | None = None
 ) -> Tensor:
+    if not batch_invariant and rest is None and (partials := _on_hopper(x, weight, bias, gated=False)) is not None:
+        return partials
     if _uses_vendor_gemm(x, weight.layout, batch_invariant, rest):
         return _vendor_gemm(x, weight, bias, rest)[None]
     return _own_gemm(x, weight, bias, batch_invariant, "partials", rest)
 
 
 def quant_gated_project(x: Tensor, weight: QuantWeight, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
+    if not batch_invariant and (gated := _on_hopper(x, weight, bias, gated=True)) is not None:
+        return gated[0]
     if _uses_vendor_gemm(x, weight.layout, batch_invariant):
         return gate(_vendor_gemm(x, weight, bias))
     return _own_gemm(x, weight, bias, batch_invariant, "gated")[0]
