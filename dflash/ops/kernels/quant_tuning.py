@@ -37,7 +37,7 @@ DENSE: dict[str, list[tuple[int, Tiles, Tiles]]] = {
     "int4": [
         (32, Tiles(32, 64, 5, per_sm=4, fused=True), Tiles(32, 64, 5, fused=True)),
         (64, Tiles(64, 128, 4, per_sm=2), Tiles(64, 128, 3)),
-        (128, Tiles(128, 128, 4, 8), Tiles(128, 128, 3, 4)),
+        (128, Tiles(128, 128, 3, 8), Tiles(64, 128, 4, 8)),
         (256, Tiles(256, 128, 3, 8), Tiles(128, 128, 4, 8)),
     ],
     "fp4": [
