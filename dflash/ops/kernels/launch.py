@@ -72,7 +72,7 @@ def has_fp8_casts(device: torch.device) -> bool:
 
 
 def has_gluon(device: torch.device) -> bool:
-    """Tells whether the kernels in `hopper` run. Gluon changes with each Triton, so they need one that they ran on."""
+    """Tells whether the kernels in `hopper` run. Gluon changes with each Triton, so they need one that is known."""
     return card_of(device).capability == 90 and triton.__version__.startswith(("3.6.", "3.7."))
 
 
