@@ -9,12 +9,14 @@ they are for `dflash serve --log-traffic`.
 
 import argparse
 import itertools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 from dflash.cli.script import run_script
 from dflash.errors import OptionError
 from dflash.eval.remote.client import Client
+from dflash.eval.remote.server import KEY_VARIABLE
 
 SYSTEM = "You answer for a bicycle repair shop."
 PARTS = (
@@ -53,7 +55,7 @@ def main() -> None:
     given, everything = parser.parse_args(), questions()
     if not 0 <= given.skip < given.skip + given.count <= len(everything):
         raise OptionError(f"--skip and --count must stay within the {len(everything)} requests")
-    client = Client(given.base_url, api_key=None, timeout=600, retries=4)
+    client = Client(given.base_url, api_key=os.environ.get(KEY_VARIABLE), timeout=600, retries=4)
 
     def ask(question: str) -> None:
         messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]

@@ -83,7 +83,10 @@ def opened(given: Given) -> Iterator[tuple["Engine | Server", Sequence["PromptRe
         return
     local_only = [flag.name for flag in ENGINE_FLAGS if flag.key in given and flag.key != "model"]
     if local_only:
-        raise OptionError(f"{', '.join(local_only)} cannot be set on a running server; leave that out with --base-url")
+        raise OptionError(
+            f"{', '.join(local_only)} cannot be set on a running server; "
+            "with --base-url, leave that out of the flags and of any config file"
+        )
     prompts = read_prompts(given)
     with opened_server(given, given.get("model")) as server:
         yield server, prompts

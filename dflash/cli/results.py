@@ -38,10 +38,12 @@ class Results:
         self.journal = Journal(journal_path(given), given.get("resume", False))
         self._given = given
         self._failures: list[str] = []
+        self._is_whole = True  # no request is left to be asked again
 
     def write_run(self, run: "Run") -> None:
         from dflash import eval as evaluation
 
+        self._is_whole = all(request.finish_reason in ("stop", "length") for request in run.requests)
         self._attempt("out", lambda path: evaluation.save_run(run, path))
         self.write("report", lambda: evaluation.render_report(run))
 
@@ -53,11 +55,11 @@ class Results:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None and not self._failures:
+        if error is None and not self._failures and self._is_whole:
             self.journal.discard()
             return
         self._tell_what_is_saved()
-        if error is None:
+        if error is None and self._failures:
             raise OptionError("; ".join(self._failures))
 
     def _attempt(self, key: str, write: Callable[[Path], None]) -> None:

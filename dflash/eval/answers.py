@@ -19,6 +19,7 @@ _NGRAM = 4
 _PIECE = re.compile(r" ?[A-Za-z]{1,8}| ?\S|\s")
 _ONE_TOKEN_LENGTH, _ONE_TOKEN_SHARE = 12, 0.95
 _LOOP_LENGTH, _LOOP_FRESH_SHARE = 32, 0.5
+_CUT_LENGTH, _CUT_SHARE = 8, 1 / 4
 _OPENING = 2  # prefill's token, and the first that a decode step gives
 
 
@@ -83,6 +84,21 @@ def degenerated(pairs: Pairs) -> list[str]:
         elif was_loop and not is_loop:
             ended += 1
     return stuck + began if _is_above(1 / 2, len(began), len(began) + ended) else stuck
+
+
+def cut_short(pairs: Pairs) -> list[str]:
+    """Returns the ids of the new answers that end far sooner than the baseline's, if far more do so than later.
+
+    Such an answer has few steps or none, so no rule on acceptance sees it.
+    """
+
+    def is_cut(whole: RequestResult, other: RequestResult) -> bool:
+        return whole.token_count >= _CUT_LENGTH and other.token_count <= _CUT_SHARE * whole.token_count
+
+    shrank = [(base, new) for base, new in pairs if is_cut(base, new)]
+    grew = [(base, new) for base, new in pairs if is_cut(new, base)]
+    fewer, more = (len({base.prompt_hash or base.id for base, _ in own}) for own in (shrank, grew))
+    return [new.id for _, new in shrank] if _is_above(1 / 2, fewer, fewer + more) else []
 
 
 def divergence(pairs: Pairs, rounding: Rounding) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from dflash import checks
 from dflash.errors import OptionError
-from dflash.eval.answers import OTHER_PRECISION, SAME_PRECISION, degenerated, divergence, same_text
+from dflash.eval.answers import OTHER_PRECISION, SAME_PRECISION, cut_short, degenerated, divergence, same_text
 from dflash.eval.collapse import CollapseTest, loses_over, shared_steps
 from dflash.eval.intervals import Interval, change_interval, pooled
 from dflash.eval.pairing import ComparisonError, pair_requests
@@ -55,6 +55,8 @@ class Comparison:
     """The rules that these runs give no means to apply, each with the reason."""
     counted_in_waves: bool = False
     """Whether a server counted some requests only together."""
+    cut_short: list[str] = field(default_factory=list)
+    """The new run's requests whose answer ends far sooner than the baseline's, if that is too many for chance."""
 
     @property
     def change(self) -> float:
@@ -78,7 +80,8 @@ class Comparison:
 
     @property
     def regression(self) -> bool:
-        return self.pooled_regression or bool(self.collapsed or self.errored or self.degenerated or self.divergence)
+        is_unsound = self.errored or self.degenerated or self.cut_short or self.divergence
+        return self.pooled_regression or bool(self.collapsed or is_unsound)
 
 
 def compare(base: Run, new: Run, *, tolerance: float = TOLERANCE, across_precision: bool = False) -> Comparison:
@@ -112,6 +115,7 @@ def compare(base: Run, new: Run, *, tolerance: float = TOLERANCE, across_precisi
         errored=[request.id for request in after if request.finish_reason == "error"],
         inconsistent=sum(r.token_count != 1 + sum(r.emitted) for r in before + after if r.emitted),
         degenerated=degenerated(pairs),
+        cut_short=cut_short(pairs),
         divergence=None if _PARTING in not_applied else divergence(pairs, rounding),
         not_applied=not_applied,
         counted_in_waves=any(request.wave is not None for request in before + after),

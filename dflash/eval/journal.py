@@ -24,7 +24,7 @@ _VERSION = 1
 # What a user changes after memory ran out, or what differs on the next machine. All other settings must stay.
 _MAY_CHANGE = (
     *("prompts.hash", "model.name", "draft.name", "model.adapter.name"),
-    *("hardware.name", "hardware.threads", "hardware.replicas"),
+    *("hardware.name", "hardware.threads", "hardware.replicas", "server.concurrency"),
     *(f"options.{key}" for key in ("device", "dtype", "max_batch", "max_seq_len", "max_prefill_tokens")),
     *(f"options.kv_cache.{key}" for key in ("max_bytes", "pool_ratio", "avg_seq_len")),
 )
@@ -63,6 +63,8 @@ class Journal:
         entries = backend.gather(lambda: self._read(hashes))
         if not entries:
             logger.warning("warning: no answers of this run were saved, so it starts from the beginning")
+        else:
+            logger.warning(f"{len(entries)} answers are taken from {self.path}, and are not asked for again")
         return entries
 
     def add(self, entry: Entry) -> None:

@@ -37,6 +37,8 @@ def pair_requests(base: Run, new: Run, across_precision: bool = False) -> list[t
     pairs = [(before[old], after[name]) for old, name in partners.items()]
     if base.is_remote or new.is_remote or base.setting("template") != new.setting("template"):
         _require_same_lengths(pairs)
+    if base.is_remote or new.is_remote:
+        _require_same_room(pairs)
     return pairs
 
 
@@ -96,6 +98,18 @@ def _require_same_lengths(pairs: list[tuple[RequestResult, RequestResult]]) -> N
             raise _refusal(
                 f"the template or the tokenizer differs: prompt {new.id!r:.60} has {old.prompt_tokens} tokens in the "
                 f"baseline and {new.prompt_tokens} in the new run"
+            )
+
+
+def _require_same_room(pairs: list[tuple[RequestResult, RequestResult]]) -> None:
+    """A server does not show its limit on the context. With one `max_tokens`, only that can cut one answer sooner."""
+    for pair in pairs:
+        shorter, longer = sorted(pair, key=lambda request: request.token_count)
+        is_later_turn = "#" in shorter.id  # its room follows the answers before it
+        if shorter.finish_reason == "length" and shorter.token_count < longer.token_count and not is_later_turn:
+            raise _refusal(
+                f"a limit cut the answer to prompt {shorter.id!r:.60} after {shorter.token_count} tokens in one run, "
+                f"and it has {longer.token_count} in the other; give the server more context, or lower max_tokens"
             )
 
 

@@ -97,6 +97,8 @@ def describe_result(comparison: Comparison) -> str:
         causes.append(f"ended with an error: {listed(comparison.errored)}")
     if comparison.degenerated:
         causes.append(f"degenerated into repetition: {listed(comparison.degenerated)}")
+    if comparison.cut_short:
+        causes.append(f"ended far sooner than in the baseline: {listed(comparison.cut_short)}")
     if comparison.divergence:
         causes.append(f"the texts leave the baseline far beyond rounding ({comparison.divergence})")
     if causes:

@@ -12,7 +12,7 @@ from dflash.config import EngineOptions
 from dflash.engine.engine import Engine
 from dflash.engine.startup import release_gpu_memory
 from dflash.errors import CheckpointError, InternalError, OptionError, PromptError
-from dflash.eval.answers import OTHER_PRECISION, SAME_PRECISION, degenerated, divergence
+from dflash.eval.answers import OTHER_PRECISION, SAME_PRECISION, cut_short, degenerated, divergence
 from dflash.eval.digest import digest
 from dflash.eval.fingerprint import checkpoint_hash
 from dflash.eval.settings import device_name
@@ -172,6 +172,8 @@ def _fault_of_answers(plain: Timing, candidate: Candidate) -> str | None:
     pairs = list(zip(plain.answers, candidate.timings[0].answers, strict=True))
     if stuck := degenerated(pairs):
         return f"{len(stuck)} of its answers degenerated into repetition"
+    if short := cut_short(pairs):
+        return f"{len(short)} of its answers end far sooner than those of plain decoding"
     if parting := divergence(pairs, OTHER_PRECISION if candidate.changes_text else SAME_PRECISION):
         return f"its texts leave those of plain decoding far beyond rounding ({parting})"
     return None

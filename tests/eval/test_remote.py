@@ -302,6 +302,24 @@ def test_a_reply_that_cannot_be_used_is_named_and_the_run_resumes(serve, command
     assert (command("check", mock, "--resume")[0], len(mock.bodies)) == (0, 3)
 
 
+def test_only_the_request_that_failed_is_asked_again(serve, command, tmp_path, caplog):
+    mock, out = serve(), ("--out", tmp_path / "run.json")
+    mock.mishaps = [mocks.Handler.answer, status(500)]
+    code, _, err = command("eval", mock, *out)
+    assert (code, "1 answers, with an acceptance length of 2.25, are saved" in err) == (1, True)
+    code, _, err = command("eval", mock, *out, "--resume", "--concurrency", 2)
+    assert (code, len(mock.bodies), "1 answers are taken from" in caplog.text) == (0, 3, True)
+    assert [request.emitted for request in load_run(out[1]).requests] == EMITTED
+    assert not list(tmp_path.glob("*.partial"))
+
+
+def test_an_answer_that_a_smaller_context_cut_is_named(serve):
+    whole, cut = measure(serve(answers=LONG)), measure(serve(answers=LONG | {"c": Answer([*range(41)], [3] * 10)}))
+    for runs in ((whole, cut), (cut, whole)):
+        with pytest.raises(ComparisonError, match="a limit cut the answer to prompt '3' after 41 tokens"):
+            compare(*runs)
+
+
 def test_the_key_is_never_written_nor_sent_to_another_host(serve, command, tmp_path, monkeypatch):
     mock, other = serve(), serve()
     for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY"):

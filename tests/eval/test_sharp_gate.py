@@ -46,6 +46,18 @@ def test_one_answer_that_sticks_is_named_and_one_loop_is_not(tokens, named):
     assert (result.degenerated, result.regression) == (named, bool(named))
 
 
+def test_answers_that_end_early_fail_only_if_far_more_shrank_than_grew():
+    def cut(run, count):
+        short = [replace(r, token_ids=r.token_ids[:1], emitted=[], finish_reason="stop") for r in run.requests[:count]]
+        return run_of(*short, *run.requests[count:])
+
+    verdict = check(cut(BASE, 10), baseline=BASE)
+    assert (verdict.passed, verdict.comparison.cut_short) == (False, [r.id for r in BASE.requests[:10]])
+    assert "ended far sooner than in the baseline" in str(verdict)
+    assert compare(BASE, cut(BASE, 9)).cut_short == []
+    assert compare(cut(run_of(*BASE.requests[::-1]), 6), cut(BASE, 10)).cut_short == []
+
+
 def test_loops_fail_only_if_far_more_began_than_ended():
     def looping(run, count):
         return with_texts(run, lambda r: r.token_ids[:64] + [900, 901, 902] * 64, count)

@@ -43,7 +43,10 @@ def diagnose(
 
 def require_chain(options: EngineOptions) -> None:
     if options.draft is None or means_lookup(options.draft):
-        raise OptionError("the doctor examines a drafter, and there is none; pass draft= (--draft)")
+        raise OptionError(
+            "the doctor examines a drafter model, and with plain decoding or lookup there is none; "
+            "name one with draft= (--draft)"
+        )
     if options.lookup or options.sampled_drafts:
         raise OptionError("the doctor examines the drafter alone; leave out lookup and sampled_drafts")
     if options.draft_quantization not in (None, "auto"):

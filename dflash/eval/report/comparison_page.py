@@ -35,6 +35,8 @@ def _contrasts(comparison: Comparison, pairs: list[tuple[RequestResult, RequestR
     notes = dict.fromkeys(comparison.errored, "error")
     for name in comparison.degenerated:
         notes.setdefault(name, "degenerated")
+    for name in comparison.cut_short:
+        notes.setdefault(name, "cut short")
     for fall in comparison.fallen:
         notes.setdefault(fall.id, "collapsed" if fall.collapsed else "fell")
     if comparison.divergence:
