@@ -30,10 +30,8 @@ def test_it_has_a_name_for_other_targets_and_for_training(tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     assert Source("default", "drafter").folder == Path(known.DEFAULT_DRAFTER)
     options = TrainOptions("prompts.txt", "out", init="auto")
-    assert (
-        with_known_drafter(options, SimpleNamespace(name=options.model, json=lambda name: {})).init
-        == known.DEFAULT_DRAFTER
-    )
+    on_hub = SimpleNamespace(name=options.model, local=False, json=lambda name: {})
+    assert with_known_drafter(options, on_hub).init == known.DEFAULT_DRAFTER
 
 
 @pytest.mark.hub
