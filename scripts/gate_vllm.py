@@ -8,7 +8,6 @@ its taps moved by one layer, and must fail the gate against the first. FOLDER ge
 
 import argparse
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -21,7 +20,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
-from versus.vllm_side import ENVIRONMENT
+from versus.vllm_side import vllm_environment
 
 from dflash import Engine, SamplingParams
 from dflash.cli.script import run_script
@@ -77,7 +76,7 @@ class VllmServer:
         self._log = given.out / f"{name}.log"
         with self._log.open("w") as log:
             streams = {"stdout": log, "stderr": subprocess.STDOUT}
-            self._process = psutil.Popen([*command, *given.for_vllm], env=ENVIRONMENT | os.environ, **streams)
+            self._process = psutil.Popen([*command, *given.for_vllm], env=vllm_environment(), **streams)
 
     @contextmanager
     def client(self, concurrency: int) -> Iterator[Server]:

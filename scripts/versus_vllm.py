@@ -5,7 +5,8 @@
 
 Nothing is downloaded: both sides run published shapes with random weights, in bfloat16 of one distribution or in the
 format that a job names. They get the same prompts, batch limit, cache size and prefill chunks, and no prefix cache. A
-step drafts and verifies a chain of 16, except in a plain job.
+step drafts and verifies a chain of 16, except in a plain job. vLLM may use FlashInfer and DeepGEMM where they are
+installed, and the output says which it had.
 
 Each engine and job has a process. As many as fit the card start together and run every measure once; then they are
 timed one at a time. An 80 GB card takes all jobs in three such rounds. If a process fails, the others go on, and the

@@ -4,6 +4,7 @@ import json
 import os
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,27 +12,35 @@ import torch
 from versus.jobs import CHUNK_SIZE, MAX_SEQ_LEN, Answer
 from versus.order import Order
 
-# Each is only a default: the caller's environment wins.
-ENVIRONMENT = {
+_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_USE_V2_MODEL_RUNNER": "1",
 }
 _WEIGHT_STD = 0.02  # as in our `random_weights`
 
 
+def vllm_environment() -> dict[str, str]:
+    """Turns off only the kernel libraries that are not installed. The caller's own environment wins."""
+    vllm = find_spec("vllm")
+    is_bundled = vllm and vllm.origin and (Path(vllm.origin).parent / "third_party" / "deep_gemm").is_dir()
+    missing = {
+        "VLLM_USE_FLASHINFER_SAMPLER": not find_spec("flashinfer"),
+        "VLLM_USE_DEEP_GEMM": not (is_bundled or find_spec("deep_gemm")),
+    }
+    return _ENVIRONMENT | {name: "0" for name, is_missing in missing.items() if is_missing} | os.environ
+
+
 def vllm_engine(order: Order) -> Answer:
-    for name, value in ENVIRONMENT.items():
-        os.environ.setdefault(name, value)
+    os.environ.update(vllm_environment())
     import vllm
 
-    flashinfer = "with" if find_spec("flashinfer") else "without"
-    order.report(version=f"vLLM {vllm.__version__} {flashinfer} FlashInfer, on torch {version('torch')}")
+    in_use = {"FlashInfer": find_spec("flashinfer"), "DeepGEMM": os.environ.get("VLLM_USE_DEEP_GEMM") != "0"}
+    libraries = " and ".join(f"{'with' if is_used else 'without'} {name}" for name, is_used in in_use.items())
+    order.report(version=f"vLLM {vllm.__version__} {libraries}, on torch {version('torch')}")
     llm = vllm.LLM(**llm_arguments(order))
     try:
         llm.collective_rpc(Refill.refill_weights.__name__)
@@ -73,7 +82,9 @@ def llm_arguments(order: Order) -> dict[str, Any]:
     }
     if order.target["model_type"] == "qwen3_5_text":
         target = _multimodal(order.target)
-        arguments |= {"language_model_only": True, "gdn_prefill_backend": "triton"}
+        arguments["language_model_only"] = True
+        if not find_spec("flashinfer"):
+            arguments["gdn_prefill_backend"] = "triton"
     else:
         target = order.target | {"architectures": ["Qwen3ForCausalLM"]}
     if order.draft:

@@ -1,11 +1,14 @@
 """The comparison with vLLM, as far as it runs without vLLM."""
 
 import json
+import os
 import runpy
 import sys
 from argparse import Namespace
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -57,6 +60,32 @@ def test_all_jobs_take_three_rounds_on_a_card_of_80_gb(script, tmp_path):
         ["vLLM", "Ours", "Ours"],
         ["Ours"] * 3,
     ]
+
+
+@pytest.mark.parametrize(
+    ("packages", "given", "libraries", "turned_off"),
+    [
+        ([], {}, "without FlashInfer and without DeepGEMM", {"VLLM_USE_FLASHINFER_SAMPLER", "VLLM_USE_DEEP_GEMM"}),
+        (["flashinfer", "vllm/third_party/deep_gemm"], {}, "with FlashInfer and with DeepGEMM", set()),
+        (["deep_gemm"], {}, "without FlashInfer and with DeepGEMM", {"VLLM_USE_FLASHINFER_SAMPLER"}),
+        (["flashinfer", "deep_gemm"], {"VLLM_USE_DEEP_GEMM": "0"}, "with FlashInfer and without DeepGEMM", set()),
+    ],
+)
+def test_vllm_keeps_the_libraries_that_it_has(script, tmp_path, monkeypatch, packages, given, libraries, turned_off):
+    from versus import jobs, order, vllm_side
+
+    for package in ("vllm", *packages):
+        (tmp_path / package).mkdir(parents=True)
+        (tmp_path / package / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    vllm = Mock(__version__="0.26.0", __spec__=find_spec("vllm"))
+    monkeypatch.setitem(sys.modules, "vllm", vllm)
+    monkeypatch.setattr(os, "environ", dict(given))
+    hybrid = order.Order(order.VLLM, jobs.JOBS["qwen3.5-4b"], *script["shape_configs"]("qwen3.5-4b"), tmp_path)
+    vllm_side.vllm_engine(hybrid)
+    assert hybrid.reports()[0]["version"].startswith(f"vLLM 0.26.0 {libraries},")
+    assert {name for name, value in os.environ.items() if value == "0"} == turned_off | set(given)
+    assert ("gdn_prefill_backend" in vllm.LLM.call_args.kwargs) == ("flashinfer" not in packages)
 
 
 def test_a_process_that_dies_does_not_lose_the_figures_of_another(script, pair, tmp_path, monkeypatch, capsys):
