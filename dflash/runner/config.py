@@ -69,12 +69,13 @@ class ResolvedConfig:
     def break_even(self) -> float:
         """The position in a prompt at which a token's attention takes as long as its GEMMs."""
         spec = self.target
-        widths = spec.attention_layers * 2 * (spec.heads + spec.kv_heads) * spec.head_dim
+        widths = spec.attention_layers * ((2 + spec.output_gate) * spec.heads + 2 * spec.kv_heads) * spec.head_dim
         if delta := spec.delta:
             widths += spec.recurrent_layers * (delta.channels + 2 * delta.value_heads * delta.value_dim)
         experts = spec.experts
         inner = experts.top * experts.width + experts.shared_width if experts else spec.intermediate_size
-        weights = (widths + spec.layers * 3 * inner) * spec.hidden_size
+        routed = experts.count if experts else 0
+        weights = (widths + spec.layers * (3 * inner + routed)) * spec.hidden_size
         per_key = spec.attention_layers * 2 * spec.heads * spec.head_dim / self.options.context_parallel
         return _ATTENTION_EFFICIENCY * weights / per_key
 

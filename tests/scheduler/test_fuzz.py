@@ -3,6 +3,7 @@
 A fake token is a hash of what the request's pages and state hold, so any wrong page, snapshot or length changes it.
 """
 
+import math
 import random
 from collections import Counter
 
@@ -13,6 +14,7 @@ from dflash.cache.groups import CacheGroup, CacheKind, CacheOwner
 from dflash.cache.plan import CachePlanner
 from dflash.config import EngineOptions
 from dflash.models.token_bytes import TokenBytes
+from dflash.scheduler import prefill_budget
 from dflash.scheduler.detokenizer import Detokenizer
 from dflash.scheduler.kv_cache_manager import KVCacheManager
 from dflash.scheduler.request import NewTokens, Origin, Request
@@ -23,6 +25,11 @@ LONGEST, STEP_TOKENS, STEP_ROWS, WINDOW, STOP = 60, 4, 6, 9, 10
 TARGET = CacheGroup("target", CacheKind.FULL_ATTENTION, CacheOwner.TARGET, 1, "float16", 1, 1)
 WINDOWED = CacheGroup("draft_window", CacheKind.SLIDING_WINDOW, CacheOwner.PROPOSER, 1, "float16", 1, 1, WINDOW)
 STATES = CacheGroup("recurrent", CacheKind.RECURRENT, CacheOwner.TARGET, 1, "float16", state_bytes=40)
+
+
+@pytest.fixture(autouse=True)
+def chunks_that_time_can_cut(monkeypatch):
+    monkeypatch.setattr(prefill_budget, "_GRANULE", 2)
 
 
 def next_token(text):
@@ -109,7 +116,8 @@ def fuzz(seed):
     options = EngineOptions(max_seq_len=LONGEST, kv_cache=cache, **sizes)
     planner = CachePlanner(groups, options, STEP_ROWS, STEP_TOKENS, LONGEST)
     plan = planner.plan(int(planner.least_bytes(LONGEST) * generator.choice([1, 1.5, 2.5, 6])))
-    scheduler, runner = Scheduler(plan, *sizes.values()), FakeRunner(plan, generator)
+    break_even = generator.choice([math.inf, 3.0, 30.0])
+    scheduler, runner = Scheduler(plan, *sizes.values(), break_even), FakeRunner(plan, generator)
     requests, pending, texts = [], [], [[generator.randrange(23) for _ in range(40)] for _ in range(2)]
 
     def step():
