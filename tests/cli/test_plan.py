@@ -4,10 +4,12 @@ import json
 import re
 
 import pytest
+import torch
 
 from dflash import KvCacheConfig
 from dflash.bench.shapes import shape_configs
 from dflash.engine.footprint import footprint
+from dflash.ops.int8 import has_int8
 from tests.models.test_drafter import MIXED
 from tests.support import families, tiny
 
@@ -114,3 +116,10 @@ def test_it_reads_the_config_file_of_generate(cli, pair, tmp_path):
     (file := tmp_path / "run.yaml").write_text("max_batch: 3\nmax_tokens: 5\n")
     code, out, _ = cli("plan", *pair.flags, "--config", file)
     assert (code, "max_batch is 3" in out) == (0, True)
+
+
+@pytest.mark.parametrize(("kind", "label"), [("fp8", "drafter in FP8"), ("int8", "drafter in int8")])
+def test_the_drafters_copy_is_named_by_its_format(cli, pair, kind, label):
+    if kind == "int8" and not has_int8(torch.device("cpu")):
+        pytest.skip("this CPU has no int8 GEMM")
+    assert label in cli("plan", *pair.flags, "--draft-quantization", kind)[1]

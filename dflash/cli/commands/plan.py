@@ -17,6 +17,7 @@ def plan(given: Given) -> int:
 
     from dflash.engine.footprint import footprint
     from dflash.runner.memory import DoesNotFitError
+    from dflash.speculation.dflash import DFlashProposerSpec
 
     size = footprint(options, gpu_bytes)
     title = f"{options.model} in {str(size.config.dtype).removeprefix('torch.')}"
@@ -34,8 +35,9 @@ def plan(given: Given) -> int:
         print(f"\n{_sentence(str(error))}\nThis does not fit the device.")
         return 1
 
-    cache = memory.cache
-    rows.append(("drafter in FP8", memory.config.proposer.extra_bytes, "with the head, beside the weights as stored"))
+    cache, proposer = memory.cache, memory.config.proposer
+    copy = "drafter in int8" if isinstance(proposer, DFlashProposerSpec) and proposer.int8 else "drafter in FP8"
+    rows.append((copy, proposer.extra_bytes, "with the head, beside the weights as stored"))
     for pool in cache.pools:
         held = f"{pool.pages - 1:,} states of {_size(pool.page_bytes)}"
         if pool.group.is_paged:
