@@ -1,5 +1,6 @@
 """Times decode steps through `Engine.step`, by the wall clock."""
 
+import math
 import platform
 import random
 import statistics
@@ -150,6 +151,7 @@ def _steady_steps(engine: Engine, prompts: list[list[int]], params: SamplingPara
 
     Each call waits for the step before it, so in a steady run a call lasts as long as a step.
     """
+    engine.core.scheduler.break_even = math.inf  # prefill is not timed, and `_room` counts on whole chunks
     for number, prompt in enumerate(prompts):
         engine.add(prompt, replace(params, seed=number))
     started: set[int] = set()

@@ -188,6 +188,19 @@ def test_only_decode_steps_of_the_full_batch_are_timed(bench, monkeypatch):
     assert (result["step_ms"], result["step_ms_p90"]) == pytest.approx((5, 5))
 
 
+def test_no_request_ends_while_long_prompts_are_prefilled(bench, byte_pair):
+    flags = "--no-draft", "--batch", 4, "--max-prefill-tokens", 512, "--context", 900
+    code, _, err, results = bench(*flags, models=["--model", byte_pair.target, "--device", "cpu"])
+    assert (code, err, results[-1]["context"]) == (0, "", 900)
+
+
+def test_penalties_reach_the_timed_requests(bench, monkeypatch):
+    seen, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda engine, *request: seen.append(request[1]) or add(engine, *request))
+    assert bench("--batch", 2, "--presence-penalty", 1.5)[0] == 0
+    assert [params.presence_penalty for params in seen] == [1.5, 1.5]
+
+
 def test_bandwidth_is_bytes_over_seconds(monkeypatch):
     monkeypatch.setitem(limits._PROBE_BYTES, "cpu", 4000)
     monkeypatch.setattr(limits, "time", SimpleNamespace(perf_counter=count(step=0.5).__next__))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dflash.runner.step import ModelStep
 from tests.support.peer import PEER
 from tests.support.reference_drafter import reference_trace
 from tests.support.tiny import random_prompts
@@ -60,7 +61,7 @@ def test_time_peer(pair, tmp_path):
     assert 0 < result["step_ms"] <= result["step_ms_p90"]
 
 
-@pytest.mark.parametrize("name", ["count_differences", "time_auto", "time_answers"])
+@pytest.mark.parametrize("name", ["count_differences", "time_auto", "time_answers", "time_stream_gap"])
 def test_bad_input_gets_one_message(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--model", "./absent"])
     with pytest.raises(SystemExit, match="2"):
@@ -87,3 +88,23 @@ def test_time_auto_fails_under_its_least_ratio(pair, tmp_path, monkeypatch, caps
     monkeypatch.setattr(sys, "argv", ["time_auto", *map(str, flags)])
     assert runpy.run_path(SCRIPTS / "time_auto.py")["main"]() == code
     assert len(capsys.readouterr().out.splitlines()) == 2
+
+
+def test_the_stream_gap_is_the_longest_prefill_pass(byte_pair, monkeypatch, capsys):
+    """On this clock only prefill takes time, 1 ms for each token."""
+    clock, prefill = [0.0], ModelStep.prefill
+
+    def timed(step, batch, *rest):
+        clock[0] += batch.total_rows / 1e3
+        return prefill(step, batch, *rest)
+
+    monkeypatch.setattr(ModelStep, "prefill", timed)
+    flags = ["--model", byte_pair.target, "--draft", byte_pair.draft, "--streams", 2, "--context", 5, "--prompt", 600]
+    monkeypatch.setattr(sys, "argv", ["gap", *map(str, flags), "--max-prefill-tokens", "256", "--repeats", "1"])
+    main = runpy.run_path(SCRIPTS / "time_stream_gap.py")["main"]
+    monkeypatch.setattr("time.perf_counter", lambda: clock[0])
+    main()
+    assert capsys.readouterr().out.splitlines() == [
+        "longest gap of 2 streams: 256.0 ms",
+        "first token: 600.0 ms beside them and 600.0 alone, a ratio of 1.00",
+    ]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dflash.bench.steps import StepTiming
 
 _SHAPES = "qwen3-4b, qwen3-8b, qwen3.5-4b, qwen3.5-9b, qwen3.8-27b, qwen3-30b-a3b or qwen3.6-35b-a3b"
+_SAMPLING_KEYS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 _FLAGS = (
     Flag("shape", TEXT, f"Random weights of a published size, in place of --model and --draft: {_SHAPES}."),
     Flag("batch", INTEGER, "Batch sizes, such as 1,32. Default: the config file's max_batch, or 1.", many=True),
@@ -28,7 +29,7 @@ _FLAGS = (
     Flag("plot", PATH, "Also draw step time against the batch, as .svg, .png or .pdf."),
     Flag("quantization", TEXT, "The format of a --shape's layers: fp8, int4 or nvfp4. With --model, fp8 as it loads."),
     *(flag for flag in ENGINE_FLAGS if flag.key not in ("max_batch", "quantization")),
-    *(flag for flag in SAMPLING_FLAGS if flag.key in ("temperature", "top_k", "top_p", "min_p")),
+    *(flag for flag in SAMPLING_FLAGS if flag.key in _SAMPLING_KEYS),
 )
 _HEADINGS = (
     "batch",
