@@ -1,5 +1,6 @@
 """Attention of a pass's rows over a paged cache, which already holds those rows' own K/V."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -67,9 +68,16 @@ def _blocks(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: int) -> 
     """The same number of rows for each request: fixed shapes, and nothing is read back from a GPU."""
     batch, count, (kv_heads, dim) = rows.slots.shape[0], rows.max_rows, cache.shape[2:]
     if (mask, max_keys) not in rows.shared:
-        rows.shared[mask, max_keys] = _keys_of_blocks(rows, mask, max_keys)
-    addresses, seen = rows.shared[mask, max_keys]
+        addresses, seen = _keys_of_blocks(rows, mask, max_keys)
+        bias = torch.where(seen[:, :, :, 0], 0.0, -torch.inf).float() if q.is_cpu else None
+        rows.shared[mask, max_keys] = addresses, seen, bias
+    addresses, seen, bias = rows.shared[mask, max_keys]
     k, v = from_cache(cache.index_select(1, addresses), torch.float32).view(2, batch, -1, kv_heads, dim).transpose(2, 3)
+    if bias is not None:  # the fused op is quicker, but it adds its mask, which does not hide a key that is NaN
+        heads = q.view(batch, count, -1, dim).transpose(1, 2).float()
+        out = F.scaled_dot_product_attention(heads, k, v, bias, enable_gqa=True)
+        if math.isfinite(out.sum()):
+            return out.transpose(1, 2).reshape(batch * count, -1).to(q.dtype)
     queries = q.view(batch, count, kv_heads, -1).transpose(1, 2).reshape(batch, kv_heads, -1, dim).float()
     scores = (queries * dim**-0.5 @ k.mT).unflatten(2, (count, -1))
     weights = scores.where(seen, -torch.inf).softmax(-1)
