@@ -87,7 +87,7 @@ def resolve(
     if not proposer.max_depth:
         features -= {Feature.TREES, Feature.FP8_DRAFTER, Feature.INT8_DRAFTER}
     _require_supported(features)
-    shapes = _shapes(options, proposer, features, lookup)
+    shapes = _shapes(options, proposer, features, lookup, on_cpu=device.type == "cpu")
     if options.shared_rows:
         if shapes == (PLAIN,):
             raise OptionError("shared_rows=True shares out drafts, and nothing drafts; leave it out")
@@ -177,19 +177,19 @@ def _require_supported(features: set[Feature]) -> None:
 
 
 def _shapes(
-    options: EngineOptions, proposer: ProposerSpec, features: set[Feature], lookup: bool
+    options: EngineOptions, proposer: ProposerSpec, features: set[Feature], lookup: bool, on_cpu: bool
 ) -> tuple[StepShape, ...]:
     chain_rows = proposer.max_depth + 1
     if chain_rows == 1:
-        return _shapes_of_lookup(options) if lookup else (PLAIN,)
+        return _shapes_of_lookup(options, on_cpu) if lookup else (PLAIN,)
     if options.speculation == "chain" or (options.deterministic and Feature.TREES not in features):
         return (StepShape(chain_rows),)
     tree_rows = min(options.tree_size or MAX_BLOCK_SIZE, _largest_tree(proposer, lookup))
     if options.speculation == "tree" or options.deterministic:
         return (StepShape(tree_rows, tree=True),)
     if _conflict(features | {Feature.TREES}):
-        return adaptive_shapes(max(chain_rows, LOOKUP_ROWS) if lookup else chain_rows, None)
-    return adaptive_shapes(chain_rows, tree_rows)
+        return adaptive_shapes(max(chain_rows, LOOKUP_ROWS) if lookup else chain_rows, None, on_cpu)
+    return adaptive_shapes(chain_rows, tree_rows, on_cpu)
 
 
 def _largest_tree(proposer: ProposerSpec, lookup: bool) -> int:
@@ -197,10 +197,10 @@ def _largest_tree(proposer: ProposerSpec, lookup: bool) -> int:
     return MAX_BLOCK_SIZE if lookup else min(MAX_BLOCK_SIZE, most_rows(proposer.max_depth, proposer.max_children))
 
 
-def _shapes_of_lookup(options: EngineOptions) -> tuple[StepShape, ...]:
+def _shapes_of_lookup(options: EngineOptions, on_cpu: bool) -> tuple[StepShape, ...]:
     """Lookup alone drafts one branch, so its tree is a chain, which both `block_size` and `tree_size` bound."""
     default = MAX_BLOCK_SIZE if options.speculation == "tree" else LOOKUP_ROWS
     rows = min(filter(None, (options.block_size, options.tree_size)), default=default)
     if options.speculation == "auto" and not options.deterministic:
-        return adaptive_shapes(rows, None)
+        return adaptive_shapes(rows, None, on_cpu)
     return (StepShape(rows),)

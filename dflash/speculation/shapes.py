@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from dflash.config import MAX_BLOCK_SIZE
 
+_GPU_SIZES = 1, 2, 4, 8, 16, 32, MAX_BLOCK_SIZE
+_CPU_SIZES = 1, 2, 4, 8, 14, 28, MAX_BLOCK_SIZE  # with AVX-512, FBGEMM goes over its weights once for each 14 rows
 _LONGEST_SHORT_CHAIN = 8  # with so few rows a tree gains little over a chain
 _MAX_BATCH_ROWS = 2048  # of trees and long chains; it bounds a step's memory
 _LONGEST_USUAL_CHAIN = 16
@@ -26,10 +28,10 @@ class StepShape(NamedTuple):
 PLAIN = StepShape(1)
 
 
-def adaptive_shapes(chain_rows: int, tree_rows: int | None) -> tuple[StepShape, ...]:
+def adaptive_shapes(chain_rows: int, tree_rows: int | None, on_cpu: bool = False) -> tuple[StepShape, ...]:
     """Lists the shapes that `speculation="auto"` chooses among: 1, 2, 4 and more rows. `tree_rows` may forbid trees."""
     largest = chain_rows if tree_rows is None else tree_rows
-    sizes = sorted({min(2**power, largest) for power in range(MAX_BLOCK_SIZE.bit_length())})
+    sizes = sorted({min(rows, largest) for rows in (_CPU_SIZES if on_cpu else _GPU_SIZES)})
     longest_chain = chain_rows if tree_rows is None else min(chain_rows, _LONGEST_SHORT_CHAIN)
     return tuple(StepShape(rows, tree=rows > longest_chain) for rows in sizes)
 

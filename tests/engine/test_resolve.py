@@ -67,6 +67,11 @@ def test_auto_uses_trees_only_where_they_are_supported(resolved):
     assert resolved(Feature.CONTEXT_PARALLEL).shapes == tuple(StepShape(2**power) for power in range(6))
 
 
+def test_auto_has_sizes_of_its_own_on_a_cpu(resolved):
+    assert [shape.rows for shape in resolved().shapes] == [1, 2, 4, 8, 16, 32, 64]
+    assert [shape.rows for shape in resolved(Feature.VENDOR_GEMM).shapes] == [1, 2, 4, 8, 14, 28, 64]
+
+
 def test_an_engine_refuses_before_it_loads(pair, monkeypatch):
     monkeypatch.setattr(PairSpec, "build", lambda *_: pytest.fail("the weights were loaded"))
     with pytest.raises(OptionError, match="needs a CUDA device"):

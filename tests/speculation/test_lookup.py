@@ -141,7 +141,7 @@ def test_auto_has_it_unless_it_is_turned_off(pair):
         ({}, [32]),
         ({"speculation": "tree"}, [64]),
         ({"speculation": "tree", "tree_size": 20, "block_size": 9}, [9]),
-        ({"speculation": "auto"}, [1, 2, 4, 8, 16, 32]),
+        ({"speculation": "auto"}, [1, 2, 4, 8, 14, 28, 32]),
         ({"speculation": "auto", "tree_size": 6}, [1, 2, 4, 6]),
     ],
 )
