@@ -177,9 +177,6 @@ class EngineOptions:
     sampled_drafts: bool | None = option(
         None, "Draft with a sampled request's temperature and noise. Default: under --speculation auto.", checks.flag
     )
-    shared_rows: bool | None = option(
-        None, "Give a step's rows to the requests whose drafts are likeliest, and not as many to each.", checks.flag
-    )
 
     def __post_init__(self) -> None:
         checks.check_options(self)
@@ -187,8 +184,6 @@ class EngineOptions:
             raise OptionError("draft='lookup' has nothing to draft with under lookup=False; leave one of them out")
         if self.speculation == "chain" and self.tree_size is not None:
             raise OptionError("tree_size needs speculation='tree' or 'auto', not 'chain'")
-        if self.speculation == "chain" and self.shared_rows:
-            raise OptionError("shared_rows needs speculation='tree' or 'auto', not 'chain'")
 
     @property
     def ranks(self) -> int:

@@ -69,7 +69,6 @@ BAD = {
         "quantization": ["int4", True],
         "lookup": ["yes", 1],
         "sampled_drafts": ["no"],
-        "shared_rows": ["no"],
     },
 }
 

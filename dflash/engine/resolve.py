@@ -16,7 +16,7 @@ from dflash.runner.config import ResolvedConfig
 from dflash.speculation.dflash import DFlashProposerSpec
 from dflash.speculation.mtp import MtpProposerSpec
 from dflash.speculation.proposer import NULL_PROPOSER, ProposerSpec
-from dflash.speculation.shapes import LOOKUP_ROWS, PLAIN, StepShape, adaptive_shapes, most_rows, with_shared_rows
+from dflash.speculation.shapes import LOOKUP_ROWS, PLAIN, StepShape, adaptive_shapes, most_rows
 
 
 class Feature(Enum):
@@ -24,7 +24,6 @@ class Feature(Enum):
 
     DETERMINISTIC = "deterministic=True"
     TREES = "trees"
-    SHARED_ROWS = "shared_rows=True"
     TENSOR_PARALLEL = "tensor_parallel"
     CONTEXT_PARALLEL = "context_parallel"
     HYBRID = "a target with recurrent layers"
@@ -49,8 +48,6 @@ UNSUPPORTED: dict[tuple[Feature, Feature], str] = {
         Feature.VENDOR_GEMM,
     ): "it needs a CUDA device that runs the kernels, in bfloat16 or float16",
     (Feature.CONTEXT_PARALLEL, Feature.TREES): _USE_CHAINS,  # a tree's accepted rows would have to change ranks
-    (Feature.SHARED_ROWS, Feature.DETERMINISTIC): "a request's rows would depend on its batch",
-    (Feature.SHARED_ROWS, Feature.CONTEXT_PARALLEL): "it needs trees",
     (Feature.FP8_DRAFTER, Feature.NO_FP8_CORES): "leave draft_quantization at auto",
     (Feature.INT8_DRAFTER, Feature.NO_INT8_GEMM): "leave draft_quantization at auto",
 }
@@ -88,10 +85,6 @@ def resolve(
         features -= {Feature.TREES, Feature.FP8_DRAFTER, Feature.INT8_DRAFTER}
     _require_supported(features)
     shapes = _shapes(options, proposer, features, lookup, on_cpu=device.type == "cpu")
-    if options.shared_rows:
-        if shapes == (PLAIN,):
-            raise OptionError("shared_rows=True shares out drafts, and nothing drafts; leave it out")
-        shapes = with_shared_rows(shapes, _largest_tree(proposer, lookup))
     if options.sampled_drafts and not proposer.max_depth:
         raise OptionError("sampled_drafts=True needs a drafter's probabilities, and there is no drafter; leave it out")
     sampled_drafts = _is_on(options.sampled_drafts, options, proposer)
@@ -153,7 +146,6 @@ def _features_of_options(options: EngineOptions) -> set[Feature]:
     present = {
         Feature.DETERMINISTIC: options.deterministic,
         Feature.TREES: options.speculation == "tree" or options.tree_size is not None,
-        Feature.SHARED_ROWS: bool(options.shared_rows),
         Feature.TENSOR_PARALLEL: options.tensor_parallel > 1,
         Feature.CONTEXT_PARALLEL: options.context_parallel > 1,
         Feature.FP8_DRAFTER: options.draft_quantization == "fp8",
@@ -184,17 +176,14 @@ def _shapes(
         return _shapes_of_lookup(options, on_cpu) if lookup else (PLAIN,)
     if options.speculation == "chain" or (options.deterministic and Feature.TREES not in features):
         return (StepShape(chain_rows),)
-    tree_rows = min(options.tree_size or MAX_BLOCK_SIZE, _largest_tree(proposer, lookup))
+    tree_rows = options.tree_size or MAX_BLOCK_SIZE
+    if not lookup:  # a copy fills any rows that are left
+        tree_rows = min(tree_rows, most_rows(proposer.max_depth, proposer.max_children))
     if options.speculation == "tree" or options.deterministic:
         return (StepShape(tree_rows, tree=True),)
     if _conflict(features | {Feature.TREES}):
         return adaptive_shapes(max(chain_rows, LOOKUP_ROWS) if lookup else chain_rows, None, on_cpu)
     return adaptive_shapes(chain_rows, tree_rows, on_cpu)
-
-
-def _largest_tree(proposer: ProposerSpec, lookup: bool) -> int:
-    """A copy fills any rows that are left."""
-    return MAX_BLOCK_SIZE if lookup else min(MAX_BLOCK_SIZE, most_rows(proposer.max_depth, proposer.max_children))
 
 
 def _shapes_of_lookup(options: EngineOptions, on_cpu: bool) -> tuple[StepShape, ...]:

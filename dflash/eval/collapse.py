@@ -83,9 +83,9 @@ def _draft_alike(pairs: Pairs) -> bool:
 
 
 def _drafter(run: Run) -> tuple[object, ...] | None:
-    """Identifies what drafted. Under "auto" or with shared rows, steps follow the load, so no runs are alike."""
+    """Identifies what drafted. Under "auto" the steps follow the machine's load too, so no two runs are alike."""
     content, lookup = run.setting("draft", "hash"), run.setting("lookup")
-    if not (content or lookup) or run.setting("speculation") == "auto" or run.setting("shared_rows"):
+    if not (content or lookup) or run.setting("speculation") == "auto":
         return None
     quantization = run.setting("options", "draft_quantization")
     return content, lookup, run.setting("sampled_drafts"), None if quantization == "auto" else quantization

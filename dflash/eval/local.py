@@ -197,8 +197,7 @@ class LocalBackend(Backend):
         )
         options = replace(engine.options, max_seq_len=engine.max_seq_len, kv_cache=cache)
         if not self._drafting:
-            options = replace(options, draft=None, lookup=None, sampled_drafts=None, shared_rows=None)
-            pair = replace(pair, drafter=None)
+            options, pair = replace(options, draft=None, lookup=None, sampled_drafts=None), replace(pair, drafter=None)
         second = Engine.from_options(options, pair)
         if second.options != options:
             second.close()

@@ -56,7 +56,6 @@ def describe(engine: Engine, workload: TokenizedWorkload) -> dict[str, Any]:
         "draft": _checkpoint(pair.draft_source) if pair.drafter and config.drafter_rows else draft,
         "lookup": config.lookup or None,
         "sampled_drafts": (config.sampled_drafts and workload.params.temperature > 0) or None,
-        "shared_rows": options.shared_rows or None,
         "template": template,
         "special_tokens_as_text": workload.keeps_tokens_as_text or None,
         "block_size": engine.block_size,

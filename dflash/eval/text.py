@@ -124,8 +124,6 @@ def describe_speculation(run: Run, summary: Summary) -> str:
         parts.append("lookup alone" if run.setting("draft", "name") == LOOKUP else "with lookup")
     if run.setting("sampled_drafts"):
         parts.append("sampled drafts")
-    if run.setting("shared_rows"):
-        parts.append("shared rows")
     if run.settings.get("deterministic"):
         parts.append("deterministic")
     return "; ".join(parts)

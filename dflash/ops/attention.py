@@ -29,17 +29,11 @@ def paged_attention(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys: 
     """`q` `[rows, heads, head_dim]` over `cache` `[2, tokens, kv_heads, head_dim]`; returns `[rows, heads * head_dim]`.
 
     `max_keys` is the host's bound on any request's keys. It sizes the torch form; the kernel does not use it.
-    Under `ancestors`, every request has a row. Storage past a request's last row, or before its window, may hold
-    anything, NaN included.
+    Storage past a request's last row, or before its window, may hold anything, NaN included.
     """
     if rows.uniform:
         return _blocks_in_groups(q, cache, rows, mask, max_keys)
     out = torch.full_like(q, torch.nan).flatten(1)
-    if mask.ancestors is not None:  # trees of unequal sizes become blocks, in which the last row repeats
-        own = (rows.starts[:-1, None] + torch.arange(rows.max_rows, device=q.device)).flatten()
-        own = own.minimum(rows.starts[1:].repeat_interleave(rows.max_rows) - 1)
-        out[own] = _blocks_in_groups(q[own], cache, rows, replace(mask, ancestors=mask.ancestors[own]), max_keys)
-        return out
     for slot, start, end in rows.spans():
         out[start:end] = _chunk(q[start:end], cache, rows, slot, mask)
     return out
@@ -58,7 +52,7 @@ def _blocks_in_groups(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, max_keys
     parts = []
     for first in range(0, len(rows.slots), size):
         own = slice(first * rows.max_rows, (first + size) * rows.max_rows)
-        own_rows = replace(rows, slots=rows.slots[first : first + size], starts=rows.starts[first : first + size + 1])
+        own_rows = replace(rows, slots=rows.slots[first : first + size], starts=rows.starts[: size + 1])
         own_mask = replace(mask, ancestors=None if mask.ancestors is None else mask.ancestors[own])
         parts.append(_blocks(q[own], cache, own_rows, own_mask, max_keys))
     return torch.cat(parts)
@@ -94,7 +88,7 @@ def _keys_of_blocks(rows: Rows, mask: Mask, max_keys: int) -> tuple[Tensor, Tens
     if mask.window is not None:
         keys = keys[: mask.window - 1 + count] + (cached - mask.window + 1).clamp(min=0)
     # Columns past the end repeat the anchor's key, so that stale storage is never read.
-    addresses = _addresses(rows, rows.slots[:, None], keys.where(keys < cached + rows.starts.diff()[:, None], cached))
+    addresses = _addresses(rows, rows.slots[:, None], keys.where(keys < cached + count, cached))
 
     column = (keys - cached)[:, None, :]  # [requests, 1, keys]; negative for cached tokens
     row = torch.arange(count, device=cached.device)[:, None]

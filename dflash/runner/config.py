@@ -42,7 +42,7 @@ class ResolvedConfig:
     @property
     def step_tokens(self) -> int:
         """The most tokens that a step adds to a request. A copy can fill all of a step's rows."""
-        return self.step_rows if self.lookup else self.block_size
+        return max(self.block_size, self.shapes[-1].rows) if self.lookup else self.block_size
 
     @property
     def needs_history(self) -> bool:
@@ -51,11 +51,11 @@ class ResolvedConfig:
     @property
     def step_rows(self) -> int:
         """The most rows that the target or the proposer writes past a request's length."""
-        return max(self.block_size, self.shapes[-1].rows, self.shapes[-1].widest)
+        return max(self.step_tokens, self.shapes[-1].rows)
 
     def batch_rows(self, max_batch: int) -> int:
-        """Returns the most rows that a step of up to so many requests drafts."""
-        return max(size * shapes_at(size, self.shapes)[-1].drafted_at(size).rows for size in buckets(max_batch))
+        """Returns the most rows that a step of up to so many requests verifies."""
+        return max(bucket * shapes_at(bucket, self.shapes)[-1].rows for bucket in buckets(max_batch))
 
     def journal_bytes(self, max_batch: int) -> int:
         """Returns the memory in which verified rows wait to be applied to recurrent states: journal and backlogs."""

@@ -80,7 +80,7 @@ def _peak_of(run: Callable[[], object]) -> int:
 def estimate_peaks(config: ResolvedConfig) -> Peaks:
     """Counts the tensors that are alive at the fullest moment of each pass."""
     prefill, (bucket, shape) = _largest_prefill(config), _largest_step(config)
-    rows = bucket * shape.drafted_at(bucket).rows
+    rows = bucket * shape.rows
     return Peaks(_pass_bytes(config, prefill.rows, prefill.requests), _pass_bytes(config, rows, rows))
 
 

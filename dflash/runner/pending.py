@@ -55,11 +55,11 @@ class PendingStep:
 
     def new_tokens(self, result: StepResult[np.ndarray]) -> Iterator[tuple[Request, NewTokens]]:
         counts, tokens, nonfinite = result.counts.tolist(), result.tokens.tolist(), result.nonfinite_drafts.tolist()
-        rows, report = [self.shape.rows] * len(counts) if result.rows is None else result.rows.tolist(), result.logprobs
+        drafted, report = self.shape.rows - 1, result.logprobs
         for row, request in enumerate(self.requests):
             if request is not None:
                 logprobs = _logprobs(report, (row, slice(counts[row])), request.params.logprobs) if report else []
-                yield request, NewTokens(tokens[row][: counts[row]], rows[row] - 1, bool(nonfinite[row]), logprobs)
+                yield request, NewTokens(tokens[row][: counts[row]], drafted, bool(nonfinite[row]), logprobs)
 
     def prompt_logprobs(self) -> Iterator[tuple[Chunk, list[TokenLogprobs]]]:
         report, end = self.download.wait().prompt_logprobs, 0

@@ -22,7 +22,6 @@ from dflash.ops.bigram_bonus import TokenHistory
 from dflash.ops.draft_noise import DraftNoise
 from dflash.parallel.group import Group
 from dflash.request import SamplingNeeds
-from dflash.runner.shared_rows import SharedRows
 from dflash.sampling.sampler import Array, Choices, Logprobs, Sampler, logprobs_of
 from dflash.sampling.tree import Tree
 from dflash.speculation.proposer import NULL_PROPOSER, Proposal, Proposer
@@ -35,10 +34,9 @@ class StepResult(NamedTuple, Generic[Array]):
     counts: Array  # [requests]: how many new tokens there are
     nonfinite_drafts: Array  # [requests]: whether the draft logits were not finite
     tokens: Array  # [requests, depth]; -1 where the target's logits were not finite
-    path: Array  # [requests, depth]: the rows that the tokens came from; with shared rows, their `needs`
+    path: Array  # [requests, depth]: the rows that the tokens came from
     logprobs: Logprobs[Array] | None = None  # each [requests, depth, ...]
     prompt_logprobs: Logprobs[Array] | None = None  # each [scored rows, ...]
-    rows: Array | None = None  # [requests]: how many were verified, where the requests share them
 
 
 class TargetOutput(NamedTuple):
@@ -49,14 +47,6 @@ class TargetOutput(NamedTuple):
     positions: Tensor  # [rows]
     hidden: Tensor  # [rows, hidden]; in prefill, only each request's last row
     features: Tensor  # [rows, taps * hidden]
-    shared: SharedRows | None = None  # then those three hold only the verified rows
-
-    def along(self, path: Tensor, rows: Tensor) -> Tensor:
-        """Takes the rows on each request's path from `[rows, ...]`, as `[requests, depth, ...]`."""
-        if self.shared:
-            return rows[self.shared.places.gather(1, path)]
-        index = path.view(*path.shape, *[1] * (rows.dim() - 1))
-        return rows.unflatten(0, (len(path), -1)).take_along_dim(index, dim=1)
 
 
 @dataclass
@@ -81,53 +71,37 @@ class ModelStep:
 
     def decode_in_phases(self, slots: Tensor, shape: StepShape, needs: SamplingNeeds, max_keys: int) -> Iterator[Any]:
         """Yields the drafts' `Tree`, None and the result. Between them, the host can fill the masks of grammars."""
-        drafted = shape.drafted_at(len(slots))
-        batch = ForwardBatch.of_blocks(slots, drafted.rows, max_keys, self.batch_invariant)
+        batch = ForwardBatch.of_blocks(slots, shape.rows, max_keys, self.batch_invariant)
         if self.sampled_drafts and needs.sampled:
             noise = DraftNoise(slots, self.sampler.knobs, self.sampler.seeds, self.kv_cache.lengths)
             batch = replace(batch, draft_noise=noise)
-        proposal, shared = self.draft(batch, drafted), None
-        verified = proposal.tree
-        if drafted.rows > shape.rows:
-            proposal = proposal._replace(tree=Tree(*(scored := proposal.tree.scored())))
-            shared = SharedRows.of(scored.scores, self.slot_table.room[slots] > 0, shape.rows)
-            verified = shared.pruned(proposal.tree)
-        yield verified
-        output = self.forward(batch, proposal.tree.tokens.flatten(), proposal.tree, shared=shared)
+        proposal = self.draft(batch, shape)
+        yield proposal.tree
+        output = self.forward(batch, proposal.tree.tokens.flatten(), proposal.tree)
         yield None
-        yield self.sample_and_commit(output, proposal, verified, needs)
+        yield self.sample_and_commit(output, proposal, needs)
 
     def draft(self, batch: ForwardBatch, shape: StepShape) -> Proposal:
         proposer = self.proposer if shape.rows > 1 else NULL_PROPOSER
         return proposer.propose(batch, self.slot_table.anchors[batch.slots], shape)
 
     def forward(
-        self,
-        batch: ForwardBatch,
-        tokens: Tensor,
-        tree: Tree | None = None,
-        all_rows: bool = False,
-        shared: SharedRows | None = None,
+        self, batch: ForwardBatch, tokens: Tensor, tree: Tree | None = None, all_rows: bool = False
     ) -> TargetOutput:
         """Runs the target. Its K/V land past the requests' lengths, so nothing is kept until the commit."""
         view = self.kv_cache.view(batch, tree.mask if tree else Mask())
         if self.recurrent:
             view = replace(view, recurrent=self.recurrent.view(view.rows, view.mask.ancestors))
         positions = tree.positions(view.positions) if tree else view.positions
-        if shared:
-            tokens, positions = tokens[shared.sources], positions[shared.sources]
         wanted = None if batch.uniform or all_rows else WantedRows(batch.starts[1:] - 1, view.of_last_rows(), view)
-        hidden, features = self.target(tokens, positions, shared.view(view) if shared else view, self.taps, wanted)
-        return TargetOutput(batch, view, positions, hidden, features, shared)
+        hidden, features = self.target(tokens, positions, view, self.taps, wanted)
+        return TargetOutput(batch, view, positions, hidden, features)
 
-    def sample_and_commit(
-        self, output: TargetOutput, proposal: Proposal, verified: Tree, needs: SamplingNeeds
-    ) -> StepResult[Tensor]:
+    def sample_and_commit(self, output: TargetOutput, proposal: Proposal, needs: SamplingNeeds) -> StepResult[Tensor]:
         """Picks the target's token after each row, accepts the drafts that agree, and keeps those in every cache."""
-        batch, tree, shared = output.batch, proposal.tree, output.shared
-        choices = self.choose(batch, output.hidden, output.positions, needs, tree, shared.sources if shared else None)
-        chosen = choices.tokens[shared.places] if shared else choices.tokens.view_as(tree.tokens)
-        accepted = accept(verified.tokens, verified.parents, chosen)
+        batch, tree = output.batch, proposal.tree
+        choices = self.choose(batch, output.hidden, output.positions, needs, tree)
+        accepted = accept(tree.tokens, tree.parents, choices.tokens.view_as(tree.tokens))
         depth = min(batch.max_rows, self.step_tokens)
         path = accepted.path[:, :depth]
         counts = accepted.counts.minimum(self.slot_table.room[batch.slots])
@@ -140,7 +114,7 @@ class ModelStep:
             batch, tokens, features = (
                 batch.with_rows(depth),
                 tokens.gather(1, path),
-                output.along(path, features).flatten(0, 1),
+                along(path, features).flatten(0, 1),
             )
         if self.history:
             self.history.tokens[output.view.history_addresses.view_as(tree.tokens)[:, :depth]] = tokens
@@ -149,9 +123,8 @@ class ModelStep:
         self.proposer.observe(batch, tokens.flatten(), features, counts)
         self.slot_table.advance(batch.slots, counts, accepted.anchors)
 
-        logprobs = choices.logprobs and Logprobs(*(output.along(path, column) for column in choices.logprobs))
-        result = StepResult(accepted.counts, proposal.nonfinite, accepted.tokens[:, :depth], path, logprobs)
-        return result._replace(path=shared.needs.gather(1, path), rows=shared.starts.diff()) if shared else result
+        logprobs = choices.logprobs and Logprobs(*(along(path, column) for column in choices.logprobs))
+        return StepResult(accepted.counts, proposal.nonfinite, accepted.tokens[:, :depth], path, logprobs)
 
     def prefill(
         self, batch: ForwardBatch, tokens: Tensor, known: Tensor, needs: SamplingNeeds, scored: Tensor | None = None
@@ -180,17 +153,15 @@ class ModelStep:
         return StepResult(zeros + 1, zeros, choices.tokens[:, None], zeros[:, None], logprobs, prompt_logprobs)
 
     def choose(
-        self,
-        batch: ForwardBatch,
-        hidden: Tensor,
-        positions: Tensor,
-        needs: SamplingNeeds,
-        tree: Tree | None = None,
-        verified: Tensor | None = None,
+        self, batch: ForwardBatch, hidden: Tensor, positions: Tensor, needs: SamplingNeeds, tree: Tree | None = None
     ) -> Choices:
         """The first rank's choices hold for all, so that ranks which round differently cannot part ways."""
-        own = self.sampler.choose(
-            self.target, hidden, batch.slots, positions, needs, tree, batch.batch_invariant, verified
-        )
+        own = self.sampler.choose(self.target, hidden, batch.slots, positions, needs, tree, batch.batch_invariant)
         tokens = self.ranks.broadcast(own.tokens)
         return Choices(tokens, own.logprobs and Logprobs(*map(self.ranks.broadcast, own.logprobs)))
+
+
+def along(path: Tensor, rows: Tensor) -> Tensor:
+    """Takes the rows on each request's path from `[requests * rows, ...]`, as `[requests, depth, ...]`."""
+    index = path.view(*path.shape, *[1] * (rows.dim() - 1))
+    return rows.unflatten(0, (len(path), -1)).take_along_dim(index, dim=1)

@@ -27,8 +27,7 @@ class OutgoingResult:
 
     def __init__(self, result: StepResult[Tensor]) -> None:
         self.logprobs, self.prompt_logprobs = result.logprobs, result.prompt_logprobs
-        integers = [result.counts, result.nonfinite_drafts, result.tokens, result.path]
-        integers += [] if result.rows is None else [result.rows]
+        integers = result.counts, result.nonfinite_drafts, result.tokens, result.path
         columns = [tensor.long().view(len(tensor), -1) for tensor in integers]
         self.integers = torch.cat(columns, dim=1)
         self.shapes = [tensor.shape for tensor in integers]
@@ -50,9 +49,9 @@ class Download:
             self._arrived.synchronize()
         joined = self._integers.numpy()
         spans = zip((0, *self._ends), self._ends, self._shapes, strict=False)
-        counts, nonfinite, tokens, path, *rows = (joined[:, start:end].reshape(shape) for start, end, shape in spans)
+        counts, nonfinite_drafts, tokens, path = (joined[:, start:end].reshape(shape) for start, end, shape in spans)
         logprobs, prompt_logprobs = _arrays(self._logprobs), _arrays(self._prompt_logprobs)
-        return StepResult(counts, nonfinite, tokens, path, logprobs, prompt_logprobs, *rows)
+        return StepResult(counts, nonfinite_drafts, tokens, path, logprobs, prompt_logprobs)
 
 
 def _arrays(logprobs: list[Tensor]) -> Logprobs[np.ndarray] | None:

@@ -69,19 +69,14 @@ class Sampler:
         needs: SamplingNeeds,
         tree: Tree | None = None,
         batch_invariant: bool = False,
-        verified: Tensor | None = None,
     ) -> Choices:
-        """Picks the token after each row. Without a `tree`, each request has one row.
-
-        `verified` tells which of the trees' rows `hidden` and `positions` hold, if not all.
-        """
+        """Picks the token after each row. Without a `tree`, each request has one row."""
         if not any(needs):
             return Choices(best_token(partial(head.argmax, batch_invariant=batch_invariant), hidden))
-        rows_each, own = tree.tokens.shape[1] if tree else 1, slice(None) if verified is None else verified
-        owners = slots[:, None].expand(-1, rows_each).flatten()[own]
+        owners = slots[:, None].expand(-1, len(hidden) // len(slots)).flatten()
         draw = Draw(self.knobs[owners], self.seeds[owners], positions) if needs.sampled else None
-        paths = tree.paths()[own] if tree and needs.penalties else None
-        entries = self.masks.entries(slots, rows_each)[own] if needs.constrained else None
+        paths = tree.paths() if tree and needs.penalties else None
+        entries = self.masks.entries(slots, len(hidden) // len(slots)) if needs.constrained else None
         keeps_a_copy = needs.logprobs and (needs.penalties or needs.biased or needs.constrained)
 
         def choose_in(part: slice) -> Choices:

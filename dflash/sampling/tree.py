@@ -1,6 +1,5 @@
 """A block of drafts as the verifier takes it: tokens and their parents. A chain is a tree with no branches."""
 
-import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,9 +7,6 @@ import torch
 from torch import Tensor
 
 from dflash.ops.attention import Mask
-from dflash.ops.draft_tree import GrownTree
-
-_UNSCORED_DRAFT = 0.7  # how often a draft is taken to be right, if its proposer does not say
 
 
 @dataclass(frozen=True)
@@ -34,15 +30,6 @@ class Tree:
     @property
     def mask(self) -> Mask:
         return Mask(ancestors=None if self.ancestors is None else self.ancestors.flatten())
-
-    def scored(self) -> GrownTree:
-        """Fills in what a chain, or a tree without scores, leaves out."""
-        depths, ancestors = self.depths, self.ancestors
-        if depths is None or ancestors is None:
-            depths = torch.arange(self.tokens.shape[1], device=self.tokens.device).expand_as(self.tokens)
-            ancestors = (1 << depths).cumsum(1)
-        scores = depths * math.log(_UNSCORED_DRAFT) if self.scores is None else self.scores
-        return GrownTree(self.tokens, self.parents, depths, ancestors, scores)
 
     def positions(self, stored: Tensor) -> Tensor:
         """Returns the rows' rotary positions, given where they are stored: the anchor's plus the depth."""

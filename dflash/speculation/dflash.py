@@ -60,7 +60,7 @@ class DFlashProposerSpec:
 
     def needs_history(self, shapes: Sequence[StepShape]) -> bool:
         """Trees use the bigram bonus, unless the drafter itself scores candidates by their parents."""
-        return any(shape.tree or shape.widest for shape in shapes) and not self.draft.scores_edges
+        return any(shape.tree for shape in shapes) and not self.draft.scores_edges
 
     def cache_groups(self, dtype: str) -> list[CacheGroup]:
         stack, windows = self.draft.stack, [mask.window for mask in self.draft.masks]

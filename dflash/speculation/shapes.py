@@ -9,7 +9,6 @@ _CPU_SIZES = 1, 2, 4, 8, 14, 28, MAX_BLOCK_SIZE  # with AVX-512, FBGEMM goes ove
 _LONGEST_SHORT_CHAIN = 8  # with so few rows a tree gains little over a chain
 _MAX_BATCH_ROWS = 2048  # of trees and long chains; it bounds a step's memory
 _LONGEST_USUAL_CHAIN = 16
-_WIDEST_SHARE = 4  # times the average, of shared rows; it bounds the drafter's and the commit's work
 LOOKUP_ROWS = 32  # of a chain that lookup fills, unless an option says otherwise
 
 
@@ -17,12 +16,6 @@ class StepShape(NamedTuple):
     rows: int  # the anchor included; with 1, speculation is off
     tree: bool = False
     batch_rows: int = _MAX_BATCH_ROWS  # the policy chooses it only where the whole batch has no more rows
-    widest: int = 0  # where requests share the rows, the most that one may get; `rows` is then their average
-
-    def drafted_at(self, batch: int) -> "StepShape":
-        """Returns what each request of a batch drafts. Where that is more than `rows`, only the best are verified."""
-        rows = min(self.widest, self.batch_rows // batch)
-        return StepShape(rows, tree=True) if batch > 1 and rows > self.rows else self
 
 
 PLAIN = StepShape(1)
@@ -34,13 +27,6 @@ def adaptive_shapes(chain_rows: int, tree_rows: int | None, on_cpu: bool = False
     sizes = sorted({min(rows, largest) for rows in (_CPU_SIZES if on_cpu else _GPU_SIZES)})
     longest_chain = chain_rows if tree_rows is None else min(chain_rows, _LONGEST_SHORT_CHAIN)
     return tuple(StepShape(rows, tree=rows > longest_chain) for rows in sizes)
-
-
-def with_shared_rows(shapes: tuple[StepShape, ...], largest_tree: int) -> tuple[StepShape, ...]:
-    return tuple(
-        shape._replace(widest=min(_WIDEST_SHARE * shape.rows, largest_tree)) if shape.rows > 1 else shape
-        for shape in shapes
-    )
 
 
 def shapes_at(batch: int, shapes: tuple[StepShape, ...]) -> tuple[StepShape, ...]:

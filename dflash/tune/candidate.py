@@ -12,7 +12,7 @@ Settings = dict[str, Any]
 """Keys of a config file, with their values."""
 
 PLAIN: Settings = {"draft": None}
-SWITCH_KEYS = ("lookup", "draft_quantization", "sampled_drafts", "shared_rows")
+SWITCH_KEYS = ("lookup", "draft_quantization", "sampled_drafts")
 SPECULATION_KEYS = ("draft", "draft_revision", "speculation", "block_size", "tree_size", *SWITCH_KEYS)
 """These decide how tokens are drafted, and so cannot change the text. Plain decoding takes none of them."""
 LOSSY: Settings = {"quantization": "fp8", "kv_cache_dtype": "fp8"}

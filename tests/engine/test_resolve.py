@@ -19,7 +19,6 @@ GPU = torch.bfloat16, torch.device("cuda")
 OPTIONS = {
     Feature.DETERMINISTIC: {"deterministic": True},
     Feature.TREES: {"speculation": "tree"},
-    Feature.SHARED_ROWS: {"shared_rows": True},
     Feature.TENSOR_PARALLEL: {"tensor_parallel": 2},
     Feature.CONTEXT_PARALLEL: {"context_parallel": 2},
     Feature.FP8_DRAFTER: {"draft_quantization": "fp8"},

@@ -101,12 +101,6 @@ def test_drafts_that_are_copied_from_the_text(pair, plain):
     assert all(max(one.emitted) > 1 for one in done)
 
 
-def test_a_row_that_is_shared_out_keeps_its_own_mask(pair, plain):
-    done = pair.engine(speculation="tree", tree_size=3, shared_rows=True).generate(PROMPTS, PARAMS)
-    assert [one.token_ids for one in done] == plain
-    assert all(max(one.emitted) > 1 and len(set(one.drafted)) > 1 for one in done)
-
-
 def test_only_a_grammar_needs_the_extra(pair, monkeypatch):
     monkeypatch.setitem(sys.modules, "xgrammar", None)
     monkeypatch.delitem(sys.modules, "dflash.grammar.compiler", raising=False)

@@ -129,16 +129,6 @@ def test_a_row_of_a_tree_sees_its_ancestors_only(form, rows):
 
 
 @both_forms
-@both_dtypes
-@pytest.mark.parametrize("shape", [(2, 1, 16), (8, 2, 128)])
-def test_trees_of_unequal_sizes(form, dtype, shape, monkeypatch):
-    monkeypatch.setattr("dflash.ops.attention._GATHERED_VALUES", 10_000)
-    (sees, whole), spans = random_tree(40, 1), [(5, 3), (130, 40), (64, 1), (9, 17)]
-    mask = Mask(ancestors=torch.cat([whole.ancestors[:rows] for _, rows in spans]))
-    assert_near(*attend(form(paged_attention), spans, shape, dtype, sees, mask, False), dtype)
-
-
-@both_forms
 @pytest.mark.parametrize("cached", [[3], [200], [3, 200, 9, 9, 9, 9, 9, 9, 9]])
 def test_a_key_of_nan_reaches_the_rows_that_see_it_and_no_other(form, cached):
     spans = [(length, 4) for length in cached]

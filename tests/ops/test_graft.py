@@ -37,11 +37,11 @@ def copies_along(tree, own_rows, rows):
 
 
 @both_forms
-@pytest.mark.parametrize(("own", "rows"), [(1, 8), (2, 2), (5, 12), (16, 16), (64, 64)])
+@pytest.mark.parametrize(("own", "rows"), [(2, 2), (5, 12), (16, 16), (64, 64)])
 def test_a_tree_keeps_the_likeliest_paths_of_both(form, own, rows):
     matches = [1, 3, 32, 8, 32, 2]
     tree = drafted_tree(len(matches), own)
-    copies = copies_along(tree, [0, min(1, own - 1), 0, own // 2, own - 1, own - 1], rows)
+    copies = copies_along(tree, [0, 1, 0, own // 2, own - 1, own - 1], rows)
     grafted = form(graft_on_tree)(*tree, Copy(ints(copies), ints(matches)))
     assert grafted.tokens[:, 0].tolist() == [ANCHOR] * len(matches)
     for request, case in enumerate(zip(copies, matches, strict=True)):

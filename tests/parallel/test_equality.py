@@ -38,7 +38,6 @@ CASES = [
     case("dense", context=2, interleave=2, draft_quantization="fp8"),
     case("second", tensor=2, speculation="tree"),
     case("hybrid", tensor=2, speculation="tree"),
-    case("hybrid", tensor=2, speculation="tree", shared_rows=True),
     case("dense", context=2, interleave=1),
     case("dense", context=2, interleave=4),
     case("dense", context=2, interleave=2, draft="lookup", block_size=4),

@@ -24,18 +24,16 @@ MIXED = [replace(GREEDY, temperature=n % 2 * 1.5, top_k=n % 4, top_p=0.9, seed=n
 LONG = [replace(params, max_tokens=100) for params in MIXED]
 
 
-@pytest.mark.parametrize("shared_rows", [False, True])
 @pytest.mark.parametrize("needs", [SamplingNeeds(), SamplingNeeds(True, True, True, True, True)])
-def test_the_step_reads_nothing_back(any_pair, needs, shared_rows):
+def test_the_step_reads_nothing_back(any_pair, needs):
     """A tensor on the `meta` device has no values, so any read fails."""
     loaded = any_pair.engine().pair
     loaded.target.to("meta"), loaded.drafter.to("meta").freeze()
-    options = EngineOptions(shared_rows=shared_rows)
-    config = resolve(options, loaded.target.spec, loaded.drafter.spec, torch.float32, loaded.device)
+    config = resolve(EngineOptions(), loaded.target.spec, loaded.drafter.spec, torch.float32, loaded.device)
     step, _ = build_step(loaded, config, config.cache_planner().plan(2**24), SINGLE, 4)
     slots = torch.zeros(4, dtype=torch.int64, device="meta")
-    for shape in config.shapes[1:2] if shared_rows else config.shapes:
-        assert step.decode(slots, shape, needs, 64).tokens.shape == (4, max(shape.rows, shape.widest))
+    for shape in config.shapes:
+        assert step.decode(slots, shape, needs, 64).tokens.shape == (4, shape.rows)
 
 
 @pytest.mark.kernel

@@ -1,17 +1,21 @@
 """Lookup, alone and beside a drafter: each request has the target's text, and the `emitted` of a reference on lists."""
 
 import logging
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise, product
 
 import pytest
+import torch
 
 from dflash import KvCacheConfig, OptionError, SamplingParams
 from dflash.eval import evaluate
 from dflash.eval.doctor import diagnose
+from dflash.ops.bigram_bonus import BONUS, DEPTH_PENALTY
 from dflash.speculation.shapes import StepShape, shapes_at
 from tests.support import tiny
-from tests.support.copying import copy_of, draft_logits, grafted_chain, on_tree
+from tests.support.copying import copy_of, grafted_chain, grafted_tree
 from tests.support.oracles import assert_idle, drain, plain, preempt, traces
+from tests.support.reference_drafter import reference_draft_logits
 from tests.support.scripted import ScriptedPolicy, ScriptedProposer, script_target
 
 COUNT = 30
@@ -21,12 +25,25 @@ DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=p
 SMALL_PAGES = KvCacheConfig(page_size=4, kernel_page_size=2)
 
 
+@cache
+def draft_logits(pair, *text):
+    return reference_draft_logits(pair, list(text))
+
+
 def alone(pair, text):
     return [copy_of(text, 12)[0][1:]]
 
 
 def on_chain(pair, text):
     return [grafted_chain([text[-1], *draft_logits(pair, *text).argmax(-1).tolist()], *copy_of(text, 4))[1:]]
+
+
+def on_tree(pair, text, rows=12):
+    seen = torch.tensor([[(parent, child) in pairwise(text) for child in range(6)] for parent in range(6)])
+    scores = ((draft_logits(pair, *text)[:, None] + BONUS * seen).log_softmax(-1) - DEPTH_PENALTY).tolist()
+    paths = [path for depth in range(4) for path in product(range(6), repeat=depth)]
+    sums = {path: sum(scores[d][a][b] for d, (a, b) in enumerate(pairwise((text[-1], *path)))) for path in paths}
+    return grafted_tree(dict(sorted(sums.items(), key=lambda item: -item[1])[:rows]), *copy_of(text, rows))
 
 
 MODES = {

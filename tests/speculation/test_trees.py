@@ -8,7 +8,6 @@ import torch
 from dflash import KvCacheConfig, SamplingParams
 from dflash.cache.paged import PagedCache
 from dflash.ops.bigram_bonus import BONUS, DEPTH_PENALTY
-from dflash.runner.step import TargetOutput
 from dflash.speculation.dflash import DFlashProposer
 from tests.support import faults, tiny
 from tests.support.oracles import assert_idle, plain, shared_solo, trace, traces
@@ -76,7 +75,7 @@ def test_planted_faults_are_seen(pair, monkeypatch, fault):
     elif fault == "K/V stay":
         monkeypatch.setattr(PagedCache, "compact", lambda self, addresses, path: None)
     else:
-        monkeypatch.setattr(TargetOutput, "along", lambda self, path, rows: rows.unflatten(0, (len(path), -1))[:, :4])
+        monkeypatch.setattr("dflash.runner.step.along", lambda path, rows: rows.unflatten(0, (len(path), -1))[:, :4])
     done = traces(pair.engine(speculation="tree").generate(PROMPTS, PARAMS))
     assert done != alone
     assert ([tokens for tokens, _ in done] == [tokens for tokens, _ in alone]) == (fault != "K/V stay")

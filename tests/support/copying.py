@@ -1,15 +1,9 @@
 """Lookup and its graft, written straight from their definitions, on lists."""
 
 import math
-from functools import cache
-from itertools import pairwise, product
 
-import torch
-
-from dflash.ops.bigram_bonus import BONUS, DEPTH_PENALTY
 from dflash.ops.graft import CHAIN_STRENGTH, DEPTH_STRENGTH, EVEN_STRENGTH, MOST_CHANCE
 from dflash.ops.lookup import MAX_MATCH
-from tests.support.reference_drafter import reference_draft_logits
 
 
 def copy_of(text, rows):
@@ -47,17 +41,3 @@ def grafted_tree(scores, copy, matched):
 
     new = {path: score(path) for path in (*scores, *(drafts[:depth] for depth in range(len(copy))))}
     return dict(sorted(new.items(), key=lambda item: -item[1])[: len(copy)])
-
-
-@cache
-def draft_logits(pair, *text):
-    return reference_draft_logits(pair, list(text))
-
-
-def on_tree(pair, text, rows=12):
-    """Returns the scores of the paths that a tiny pair drafts with lookup, best first."""
-    seen = torch.tensor([[(parent, child) in pairwise(text) for child in range(6)] for parent in range(6)])
-    scores = ((draft_logits(pair, *text)[:, None] + BONUS * seen).log_softmax(-1) - DEPTH_PENALTY).tolist()
-    paths = [path for depth in range(4) for path in product(range(6), repeat=depth)]
-    sums = {path: sum(scores[d][a][b] for d, (a, b) in enumerate(pairwise((text[-1], *path)))) for path in paths}
-    return grafted_tree(dict(sorted(sums.items(), key=lambda item: -item[1])[:rows]), *copy_of(text, rows))

@@ -97,10 +97,10 @@ def test_the_choice_is_written_and_every_command_reads_it(cli, pair, flags, tmp_
 
 
 def test_a_switch_that_needs_a_drafter_spares_plain_decoding(cli, flags):
-    more = "--speculation=tree", "--tree-size=4", "--no-lookup", "--sampled-drafts", "--shared-rows"
+    more = "--speculation=tree", "--tree-size=4", "--no-lookup", "--sampled-drafts"
     code, out, err = cli("tune", *flags, "--no-draft-quantization", "--limit=2", "--max-tokens=6", *more)
     assert code == 0, err
-    assert all("--no-draft" in row.split() or "--sampled-drafts --shared-rows" in row for row in rows_of(out)), out
+    assert all("--no-draft" in row.split() or "--sampled-drafts" in row for row in rows_of(out)), out
 
 
 def test_what_cannot_run_is_skipped_with_its_reason(cli, flags, monkeypatch):

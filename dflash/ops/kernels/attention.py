@@ -165,12 +165,7 @@ def _merge(
     tl.store(out + head * DIM + d, acc / mass, inside)
 
 
-def _are_shared(rows: Rows, mask: Mask) -> bool:
-    """Most trees of a step with shared rows are small, however large one may be."""
-    return not rows.uniform and mask.ancestors is not None
-
-
-def _tiling(q: Tensor, kv_heads: int, rows: Rows, mask: Mask) -> dict[str, int]:
+def _tiling(q: Tensor, kv_heads: int, rows: Rows) -> dict[str, int]:
     """Blocks are bound by reading the keys, and prompts by arithmetic. `BN` decides the sums' bits, and `BM` not."""
     count, heads, dim = q.shape
     wide, lanes = q.element_size() * dim > 256, rows.max_rows * heads // kv_heads
@@ -181,7 +176,7 @@ def _tiling(q: Tensor, kv_heads: int, rows: Rows, mask: Mask) -> dict[str, int]:
         return usual
     if rows.uniform and lanes <= 16:
         return usual | {"BM": 16}
-    if q.dtype == torch.float32 or _are_shared(rows, mask):
+    if q.dtype == torch.float32:
         return usual
     large_tiles = count * heads // 128
     if not wide and not rows.uniform and large_tiles >= 1.5 * sm_count(q.device):
@@ -226,7 +221,7 @@ def _plan(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, tile: int, programs:
 
 def attend(q: Tensor, cache: Tensor, rows: Rows, mask: Mask, in_parts: bool) -> tuple[Tensor, Tensor | None]:
     """Returns the result; or each split's, `[rows, heads, splits, dim]`, with its log-sum-exp to base 2."""
-    tiling, layout, width = _tiling(q, cache.shape[2], rows, mask), rows.layout, max(16, next_power_of_2(q.shape[2]))
+    tiling, layout, width = _tiling(q, cache.shape[2], rows), rows.layout, max(16, next_power_of_2(q.shape[2]))
     # There are enough of the large tiles, and merging so many rows would cost more than it gains.
     plan = _plan(q, cache, rows, mask, tiling["BM"], 0 if tiling["BM"] == 128 else 2 * sm_count(q.device), in_parts)
     # Two loops could round differently, and which one takes a key depends on the chunks.
@@ -252,7 +247,7 @@ def _attend_on_hopper(q: Tensor, cache: Tensor, rows: Rows, mask: Mask) -> tuple
 
     (count, heads, dim), sms = q.shape, sm_count(q.device)
     large = rows.max_rows * heads // cache.shape[2] > 64 and count * heads // 128 >= 0.75 * sms
-    tiling = hopper.tiling(dim, large and not _are_shared(rows, mask), is_fp8(cache))
+    tiling = hopper.tiling(dim, large, is_fp8(cache))
     plan = _plan(q, cache, rows, mask, tiling["BM"], sms)
     hopper._attend[plan.grid](
         q, *hopper.in_runs(cache), *plan.arguments, **plan.constants, **tiling,
