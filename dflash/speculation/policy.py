@@ -1,7 +1,7 @@
 """The speculation policy, which chooses each step's shape. It holds no tensors."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -56,6 +56,7 @@ _MOST_BACKOFF = 4  # while speculation stays off, probes get up to this many tim
 _LEAST_LOSS = 0.1  # of a step, which is what a probe is charged at least
 _UNTIMED_PENALTY = 1.05
 _DRAFTER_SHARE = 0.2  # of the target's work on the same rows
+_HOPE = 4  # so many times more rows may be free than is guessed, with long contexts or with a small model
 
 
 @dataclass
@@ -119,6 +120,8 @@ class AdaptivePolicy:
         if timings.seconds:
             # Plain decoding is the baseline for all other sizes, so it is timed first.
             size = self._probe_or_keep(size, timings, costs, rates) if 0 in timings.seconds else 0
+            if timings.seconds.keys() == {0}:
+                size = size or self._worth_a_try(load.bucket)
         timings.probes.last_run[size] = timings.probes.clock
         return self.shapes[size]
 
@@ -141,7 +144,15 @@ class AdaptivePolicy:
 
     def likely(self, load: Load) -> list[StepShape]:
         _, rates = self._costs_and_rates(load.bucket, self._timings_of(load))
-        return [self.shapes[size] for size, rate in enumerate(rates) if size == 0 or rate > 0.85 * max(rates)]
+        sizes = [size for size, rate in enumerate(rates) if size and rate > 0.85 * max(rates)]
+        return [self.shapes[size] for size in sorted({0, *(sizes or [self._worth_a_try(load.bucket)])})]
+
+    def _worth_a_try(self, bucket: int) -> int:
+        """Returns the size that would be best if rows were cheap. Until one is timed, a guess must not rule all out."""
+        shapes = shapes_at(bucket, self.shapes)
+        work = [self._work(bucket, shape, _HOPE) for shape in shapes]
+        rates = [tokens / own for tokens, own in zip(self._tokens(len(shapes)), work, strict=True)]
+        return rates.index(max(rates))
 
     def record_time(self, load: Load, shape: StepShape, seconds: float) -> None:
         self._timings_of(load).record(self.shapes.index(shape), seconds)
@@ -171,15 +182,8 @@ class AdaptivePolicy:
         """Returns, for each size that this bucket may use, the seconds of a step and a request's tokens a second."""
         timed, captured = timings.seconds, timings.captured
         work = [self._work(bucket, shape) for shape in shapes_at(bucket, self.shapes)]
-        seen, weights = self._extra.tolist(), self._weight.tolist()
-        costs, rates, tokens, extra = [], [], 1.0, 0.0
-        for size in range(len(work)):
-            if size == 1:
-                extra = seen[size] / max(weights[size], 1e-300)
-            elif size > 1:
-                guess = extra * _GROWTH[min(size - 2, len(_GROWTH) - 1)]
-                extra = (seen[size] + _PRIOR_WEIGHT * guess) / (weights[size] + _PRIOR_WEIGHT)
-            tokens += extra
+        costs, rates = [], []
+        for size, tokens in enumerate(self._tokens(len(work))):
             cost = timed.get(size) or _interpolate(timed, work, size)
             if size in timed and size not in captured:  # borrowed, and not worth a capture for a small gain
                 cost *= _UNTIMED_PENALTY
@@ -187,11 +191,24 @@ class AdaptivePolicy:
             rates.append(tokens / cost)
         return costs, rates
 
-    def _work(self, bucket: int, shape: StepShape) -> float:
+    def _tokens(self, sizes: int) -> Iterator[float]:
+        """Yields what a step is expected to give a request, for each of the first sizes."""
+        seen, weights = self._extra.tolist(), self._weight.tolist()
+        tokens, extra = 1.0, 0.0
+        for size in range(sizes):
+            if size == 1:
+                extra = seen[size] / max(weights[size], 1e-300)
+            elif size > 1:
+                guess = extra * _GROWTH[min(size - 2, len(_GROWTH) - 1)]
+                extra = (seen[size] + _PRIOR_WEIGHT * guess) / (weights[size] + _PRIOR_WEIGHT)
+            tokens += extra
+            yield tokens
+
+    def _work(self, bucket: int, shape: StepShape, hope: int = 1) -> float:
         """Gives a rough cost, in no unit, for sizes that were not timed yet."""
-        work = float(self._free_rows + bucket * shape.rows)
+        work = float(hope * self._free_rows + bucket * shape.rows)
         if shape.rows > 1 and self._draft_rows:
-            work += _DRAFTER_SHARE * (self._free_rows + bucket * self._draft_rows)
+            work += _DRAFTER_SHARE * (hope * self._free_rows + bucket * self._draft_rows)
         return work
 
 

@@ -147,3 +147,12 @@ def test_a_probe_waits_until_it_has_earned_the_capture_of_its_graph():
     run(policy, 4, 300, 0)
     assert set(run(policy, 64, 1000, 0)[0]) == {1}
     assert usual(run(policy, 64, 10_000, 0.95)[0][-200:]) > 1
+
+
+@pytest.mark.parametrize("kind", [{"free": 3000}, {"context": 900}])
+def test_a_large_batch_tries_drafting_at_once_where_rows_may_be_cheap(kind):
+    policy = fresh()
+    assert len(policy.likely(Load.of(256, 0, GREEDY))) == 2
+    chosen, speed = run(policy, 256, 100, 0.85, **kind)
+    assert usual(chosen) > 1
+    assert speed > 1.3
