@@ -58,6 +58,17 @@ def test_the_widths_of_real_models(rows, inputs, outputs):
     assert_near(kernel(gated_project)(x, weight, bias), exact(gated_project, x, weight, bias), HALF)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(576, 960), (9216, 2560), (2560, 12352), (4104, 5120), (1536, 576)])
+def test_a_batch_invariant_row_has_the_same_bits_in_any_batch(inputs, outputs):
+    """On Hopper, few rows and many take different kernels."""
+    x, weight, bias = operands(300, inputs, 2 * outputs, True)
+    for op, own in ((project, outputs), (gated_project, 2 * outputs)):
+        many = kernel(op)(x, weight[:own], bias[:own], True)
+        for rows in (1, 40, 128):
+            assert torch.equal(kernel(op)(x[:rows], weight[:own], bias[:own], True), many[..., :rows, :])
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "sms", "whole"), [(250, 312, 5, 5), (250, 312, 3, 6), (2200, 136, 8, 32)], ids=str
 )

@@ -108,19 +108,20 @@ def launch_gemm(
     return out
 
 
-def _on_hopper(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor | None:
+def _on_hopper(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, batch_invariant: bool) -> Tensor | None:
     """Returns the result of Hopper's own kernel, if that takes these operands."""
     if not (has_gluon(x.device) and fits_tma(x, weight)):
         return None
 
     from dflash.ops.kernels.hopper import linear as hopper
 
-    tiling = hopper.tiling_for(len(x), weight, gated)
+    splits = split_k_factor(weight) if batch_invariant and not gated else 0
+    tiling = hopper.tiling_for(len(x), weight, gated, fixed_splits=splits)
     return tiling and hopper.gemm(x, weight, bias, gated, tiling, x.dtype)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    if not batch_invariant and (partials := _on_hopper(x, weight, bias, gated=False)) is not None:
+    if (partials := _on_hopper(x, weight, bias, False, batch_invariant)) is not None:
         return partials
     if not _uses_own_gemm(x, weight, batch_invariant):
         return F.linear(x, weight, bias)[None]
@@ -129,7 +130,7 @@ def project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: boo
 
 def gated_project(x: Tensor, weight: Tensor, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
     width = len(weight) // 2
-    if not batch_invariant and (gated := _on_hopper(x, weight, bias, gated=True)) is not None:
+    if (gated := _on_hopper(x, weight, bias, True, batch_invariant)) is not None:
         return gated[0]
     if _uses_own_gemm(x, weight, batch_invariant):
         return launch_gemm(x, weight, bias, x.new_empty(1, len(x), width), gated=True)[0]

@@ -132,7 +132,7 @@ def _gemm(
         if GATED:
             up += gl.load(bias + N + n, n < N, other=0.0).to(gl.float32)[:, None]
     if GATED:
-        acc = acc / (1 + gl.exp(-acc)) * up
+        acc = acc * (1 / (1 + gl.exp(-acc))) * up  # as the portable kernel rounds it
     gl.store(out + (split * rows + m[None, :]) * N + n[:, None], acc, (m[None, :] < rows) & (n[:, None] < N))
 
 
@@ -152,8 +152,11 @@ class Scales(NamedTuple):
     block_rows: int  # 0 for a scale in each row
 
 
-def tiling_for(rows: int, weight: Tensor, gated: bool, block_rows: int = 0) -> Tiling | None:
-    """Keeps all programs on the GPU at once, and at best one on each SM. Returns None if this kernel cannot do that."""
+def tiling_for(rows: int, weight: Tensor, gated: bool, block_rows: int = 0, fixed_splits: int = 0) -> Tiling | None:
+    """Keeps all programs on the GPU at once, and at best one on each SM. Returns None if this kernel cannot do that.
+
+    With `fixed_splits` there are so many, all of one length. The sums then have the bits of the portable kernel's.
+    """
     parts, inputs, item_bytes, sms = 1 + gated, weight.shape[1], weight.element_size(), sm_count(weight.device)
     if not 0 < rows <= _MOST_ROWS or (block_rows and (block_rows % _TILE or len(weight) // parts % _TILE)):
         return None
@@ -162,11 +165,13 @@ def tiling_for(rows: int, weight: Tensor, gated: bool, block_rows: int = 0) -> T
     splits = max(1, min(most_splits, sms // tiles))
     if tiles * splits < 0.7 * sms:  # so few SMs cannot draw the whole bandwidth
         splits = min(most_splits, 2 * sms // tiles)
+    splits = fixed_splits or splits
     table_steps = next_power_of_2(cdiv(cdiv(inputs, BLOCK), splits)) if block_rows else 0
     room = _SM_BYTES // cdiv(tiles * splits, sms) - parts * table_steps * height * 4
     for row_bytes in (BLOCK,) if block_rows else (512, 256, 128):
         stages, depth = room // ((parts * _TILE + height) * row_bytes), row_bytes // item_bytes
-        if stages >= (5 if row_bytes > 128 else 3) and depth <= 256:  # which is TMA's limit
+        is_even = fixed_splits <= 1 or inputs % (splits * depth) == 0
+        if stages >= (5 if row_bytes > 128 else 3) and is_even and depth <= 256:  # which is TMA's limit
             most = min(16 if block_rows else 8, cdiv(cdiv(inputs, depth), splits))
             return Tiling(splits, height, depth, min(stages, most), table_steps)
     return None
