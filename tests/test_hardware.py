@@ -98,6 +98,19 @@ def test_ampere_and_later_get_the_kernels_in_silence(card, caplog, major, minor,
 
 
 @pytest.mark.parametrize(
+    ("major", "version", "gluon", "warnings"),
+    [(9, "3.6.0", True, 0), (9, "3.8.1", True, 0), (9, "3.60.0", False, 1), (8, "3.60.0", False, 0)],
+)
+def test_hopper_says_when_triton_keeps_its_own_kernels_off(card, caplog, monkeypatch, major, version, gluon, warnings):
+    card("A card", major, 0)
+    monkeypatch.setattr(dispatch, "_compiler_obstacle", lambda: None)
+    monkeypatch.setattr("triton.__version__", version)
+    assert [dispatch.has_kernels(GPU) for _ in range(2)] == [True, True]
+    assert launch.has_gluon(GPU) == gluon
+    assert ["portable kernels" in line and version in line for line in caplog.messages] == [True] * warnings
+
+
+@pytest.mark.parametrize(
     ("which", "dtype"),
     [(("T4", 7, 5), torch.float16), (("A10", 8, 6), torch.bfloat16), (("MI300X", 9, 4, "7.0"), torch.bfloat16)],
 )

@@ -30,7 +30,21 @@ def has_kernels(device: torch.device) -> bool:
     if cause := _card_obstacle(device) or _compiler_obstacle():
         name = torch.cuda.get_device_name(device)
         logging.getLogger("dflash").warning(f"{name} runs the slower torch forms in place of the kernels: {cause}")
+    else:
+        _warn_of_an_unknown_triton(device)
     return not cause
+
+
+def _warn_of_an_unknown_triton(device: torch.device) -> None:
+    import triton
+
+    from dflash.ops.kernels.launch import GLUON_VERSIONS, has_gluon, is_hopper
+
+    if is_hopper(device) and not has_gluon(device):
+        logging.getLogger("dflash").warning(
+            f"{torch.cuda.get_device_name(device)} runs the slower portable kernels in place of Hopper's own: those "
+            f"need Triton {GLUON_VERSIONS[0]} to {GLUON_VERSIONS[-1]}, and this is {triton.__version__}"
+        )
 
 
 def _card_obstacle(device: torch.device) -> str | None:

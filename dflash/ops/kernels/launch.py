@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+GLUON_VERSIONS = ("3.6", "3.7", "3.8")
+_GLUON_PREFIXES = tuple(f"{version}." for version in GLUON_VERSIONS)
+
 
 @triton.jit
 def pdl_wait(PDL: tl.constexpr):
@@ -71,9 +74,13 @@ def has_fp8_casts(device: torch.device) -> bool:
     return card_of(device).capability >= 89
 
 
+def is_hopper(device: torch.device) -> bool:
+    return card_of(device).capability == 90
+
+
 def has_gluon(device: torch.device) -> bool:
     """Tells whether the kernels in `hopper` run. Gluon changes with each Triton, so they need one that is known."""
-    return card_of(device).capability == 90 and triton.__version__.startswith(("3.6.", "3.7."))
+    return is_hopper(device) and triton.__version__.startswith(_GLUON_PREFIXES)
 
 
 def fits_tma(x: torch.Tensor, weight: torch.Tensor) -> bool:
