@@ -34,7 +34,7 @@ from dflash.scheduler.output import Admission, Chunk, SchedulerOutput
 from dflash.scheduler.request import NewTokens, Request
 from dflash.speculation.policy import Load, SpeculationPolicy
 from dflash.speculation.proposer import ProposerResources
-from dflash.speculation.shapes import PLAIN, StepShape, shapes_at
+from dflash.speculation.shapes import PLAIN, StepShape
 
 
 def largest_batch(plan: CachePlan, max_batch: int) -> int:
@@ -52,11 +52,10 @@ def build_step(
     own_pools = [pool for pool in plan.paged if pool.group.owner is CacheOwner.PROPOSER]
     contexts = {pool.name: DraftContext(pool, plan, slots, device) for pool in own_pools}
     history = kv_cache.new_token_history() if config.needs_history else None
-    recurrent = None
+    recurrent, max_rows = None, config.batch_rows(largest_bucket)
     if spec.delta and plan.recurrent:
-        sizes = spec.recurrent_layers, plan.recurrent.pages, slots, largest_bucket, config.batch_rows(largest_bucket)
+        sizes = spec.recurrent_layers, plan.recurrent.pages, slots, largest_bucket, max_rows
         recurrent = RecurrentCache(spec.delta, *sizes, pair.dtype, device)
-    max_rows = max(bucket * shapes_at(bucket, config.shapes)[-1].rows for bucket in buckets(largest_bucket))
     step = ModelStep(
         target=pair.target,
         proposer=config.build_proposer(ProposerResources(pair, contexts, history, mesh.replica)),
