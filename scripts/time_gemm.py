@@ -170,17 +170,18 @@ def kernel(op: Any) -> Callable[..., Any]:
 
 @contextmanager
 def tuned(case: Case) -> Iterator[None]:
-    """Has the launchers take the case's tiles, and the portable kernel whatever the rows."""
+    """Has the launchers take the case's tiles, and a kernel that uses them whatever the rows."""
     usual = tuning.look_up
 
     def look_up(table: Any, layout: Layout, rows: float, gated: bool) -> Tiles:
         return case.tiles if case.tiles and gated == case.gated else usual(table, layout, rows, gated)
 
     limits = dict.fromkeys(tuning.OWN_ROWS, case.rows) if case.tiles else {}
+    takes_tiles = not case.tiles or case.format == "int4"  # Hopper's FP8 kernel chooses its own
     with (
         patch.object(tuning, "look_up", look_up),
         patch.dict(tuning.OWN_ROWS, limits),
-        patch("dflash.ops.kernels.quant.has_gluon", lambda device: not case.tiles and launch.has_gluon(device)),
+        patch("dflash.ops.kernels.quant.has_gluon", lambda device: takes_tiles and launch.has_gluon(device)),
     ):
         yield
 

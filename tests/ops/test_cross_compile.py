@@ -39,7 +39,7 @@ def test_float32_heads_of_256_fit_a_4090():
     change = f"record = script['record']; {widest}; script.update(record=widest, VARIANTS=[{{}}], BATCHES=[32])"
     done = run(f"--cards 89 --dtypes float32 --shapes qwen3.5-4b --kernels {kernels}", change)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 2
+    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 3
 
 
 def test_too_much_shared_memory_is_a_fault():
@@ -53,6 +53,6 @@ def test_hoppers_own_kernels_compile():
     """The interpreter cannot run them, so this is all that checks them without that card."""
     first = "first = lambda *given: list({one.kernel: one for one in record(*given)}.values())"
     change = f"record = script['record']; {first}; script.update(record=first, VARIANTS=[{{}}], BATCHES=[1])"
-    done = run("--cards 90 --dtypes bfloat16 --shapes smollm2 --kernels hopper", change)
+    done = run("--cards 90 --dtypes bfloat16 --shapes smollm2 smollm2:int4 --kernels hopper", change)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 2
+    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 3

@@ -144,6 +144,18 @@ def test_fp8_with_long_sums_and_many_programs(name, rows, inputs, outputs):
     check_gemms(kernel, name, rows, inputs, outputs, **{"block_rows": 128} if name == "fp8-blocks" else {})
 
 
+@gpu
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(33, 72, 48), (64, 9744, 2560), (125, 4096, 6160), (129, 1280, 17408), (700, 1104, 528)],
+)
+def test_int4_with_long_sums_and_ragged_edges(rows, inputs, outputs, dtype):
+    """On Hopper these take fewer steps than there are stages, stages that are used again, and several tiles of rows."""
+    check_gemms(kernel, "int4", rows, inputs, outputs, dtype)
+
+
 @both_forms
 @pytest.mark.parametrize("name", ["fp8-rows", "fp8-blocks", "fp4"])
 def test_the_head_gives_no_token_for_a_row_that_is_not_finite(form, name):

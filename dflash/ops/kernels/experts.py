@@ -147,13 +147,14 @@ def _quant_grouped(
         if expert == EXPERTS:
             sums = multiply(
                 shared_x, shared_x_scales, shared_stride, m, shared_values, shared_scales, shared_row_scales,
-                SHARED.outputs, tile_rows(tile, SHARED.outputs // PARTS, BN, GATED), 0, SHARED.inputs,
+                SHARED.outputs, tile_rows(tile, tl.arange(0, BN), SHARED.outputs // PARTS, GATED), 0, SHARED.inputs,
                 X_WIDTH, SHARED, BS, STAGES, TILE_SUMS,
             )  # fmt: skip
             _store_pairs(out, sums, shares, pair, real, width, OUT_WIDTH, GATED)
             return
+    n = first + tile_rows(tile, tl.arange(0, BN), WIDTH, GATED)
     acc = multiply(
-        x, x_scales, scale_stride, m, values, scales, row_scales, outputs, first + tile_rows(tile, WIDTH, BN, GATED),
+        x, x_scales, scale_stride, m, values, scales, row_scales, outputs, n,
         0, L.inputs, X_WIDTH, L, BK, STAGES, TILE_SUMS,
     )  # fmt: skip
     _store_pairs(out, acc, shares, pair, real, width, OUT_WIDTH, GATED)

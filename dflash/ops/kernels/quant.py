@@ -21,22 +21,13 @@ from dflash.ops.kernels.quant_tile import (
     multiply,
     row_factors,
     scaled_tile,
+    store_tile,
     tile_rows,
 )
 from dflash.ops.kernels.quant_tuning import Tiles
 from dflash.ops.kernels.sample import sample
 from dflash.ops.quant import SCRATCH_BYTES
 from dflash.ops.quant_weight import TILE, Layout, QuantWeight
-
-
-@triton.jit
-def _store(out, acc, bias, m, rows, column, stop, N: tl.constexpr):
-    """Stores a tile of one split's partials. Only the first split adds the bias."""
-    split = tl.program_id(2)
-    if bias is not None:
-        acc += tl.load(bias + column, column < tl.where(split == 0, stop, 0), other=0.0).to(tl.float32)[:, None]
-    at = out + (split * rows + m.to(tl.int64))[None, :] * N + column[:, None]
-    tl.store(at, acc, (m[None, :] < rows) & (column[:, None] < stop))
 
 
 @triton.jit(do_not_specialize=["scale_stride", "rows", "span"])
@@ -59,9 +50,9 @@ def _gemm(
                 rest_x, None, 0, read, rest, None, None, 0, own % REST.outputs, start, stop,
                 L.inputs, REST, 128 if BM <= 32 else 64, STAGES, False,
             )  # fmt: skip
-            _store(out, sums, bias, m, rows, WIDTH + own, WIDTH + REST.outputs, WIDTH + REST.outputs)
+            store_tile(out, sums, bias, m, rows, WIDTH + own, WIDTH + REST.outputs, WIDTH + REST.outputs)
             return
-    n = tile_rows(tile, WIDTH, BN, GATED)
+    n = tile_rows(tile, tl.arange(0, BN), WIDTH, GATED)
     acc = multiply(
         x, x_scales, scale_stride, read, values, scales, row_scales, L.outputs, n, start, stop,
         L.inputs, L, BK, STAGES, TILE_SUMS,
@@ -69,9 +60,9 @@ def _gemm(
     if GATED:
         if bias is not None:
             acc += tl.load(bias + n).to(tl.float32)[:, None]
-        _store(out, gate_tile(acc), None, m, rows, tile * (BN // 2) + tl.arange(0, BN // 2), WIDTH, WIDTH)
+        store_tile(out, gate_tile(acc), None, m, rows, tile * (BN // 2) + tl.arange(0, BN // 2), WIDTH, WIDTH)
     else:
-        _store(out, acc, bias, m, rows, tile * BN + tl.arange(0, BN), WIDTH, WIDTH + REST.outputs)
+        store_tile(out, acc, bias, m, rows, tile * BN + tl.arange(0, BN), WIDTH, WIDTH + REST.outputs)
 
 
 @triton.jit(do_not_specialize=["start", "rows"])
@@ -117,6 +108,12 @@ def inputs_for(x: Tensor, layout: Layout, tiles: Tiles) -> tuple[Tensor, Tensor 
     return values, scales, len(scales)
 
 
+def _fits_hopper_int4(x: Tensor, layout: Layout) -> bool:
+    is_aligned = x.element_size() == 2 and layout.inputs % 8 == x.data_ptr() % 16 == 0
+    is_its_kind = layout.encoding == "int4" and layout.group == TILE and len(x) >= tuning.HOPPER_LEAST_ROWS
+    return is_its_kind and is_aligned and has_gluon(x.device)
+
+
 def _own_gemm(
     x: Tensor,
     weight: QuantWeight,
@@ -127,10 +124,14 @@ def _own_gemm(
 ) -> Tensor:
     """`form` is partials, gated or logits. To be batch-invariant, all that shapes a sum is chosen as for one row."""
     x, layout, rows, gated = x.contiguous(), weight.layout, len(x), form == "gated"
-    tiles = tuning.look_up(tuning.DENSE, layout, 1 if batch_invariant else rows, gated)
-    if batch_invariant:
-        tiles = tiles._replace(m=128, stages=tiles.stages if rows <= tiles.m else 3)
-    tiles = tuning.fitted(tiles, [layout], rows, x.dtype, x.device)
+    on_hopper = not batch_invariant and rest is None and _fits_hopper_int4(x, layout)
+    if on_hopper:
+        tiles = tuning.look_up(tuning.HOPPER, layout, rows, gated)
+    else:
+        tiles = tuning.look_up(tuning.DENSE, layout, 1 if batch_invariant else rows, gated)
+        if batch_invariant:
+            tiles = tiles._replace(m=128, stages=tiles.stages if rows <= tiles.m else 3)
+        tiles = tuning.fitted(tiles, [layout], rows, x.dtype, x.device)
     row_tiles, span = cdiv(rows, tiles.m), cdiv(layout.inputs, TILE) * TILE
     if form == "partials":
         span = tuning.span_of(layout, tiles, 1 if batch_invariant else row_tiles, x.device)
@@ -138,6 +139,11 @@ def _own_gemm(
     is_rounded = gated or (form == "partials" and splits == 1 and rows > SKINNY_ROWS and not batch_invariant)
     width = layout.outputs // 2 if gated else layout.outputs + more
     out = x.new_empty(splits, rows, width, dtype=x.dtype if is_rounded else torch.float32)
+    if on_hopper:
+        from dflash.ops.kernels.hopper import int4
+
+        int4.gemm(x, weight, bias, out, span, gated, tiles)
+        return out
     # A tile of 16-bit rows must not take longer than those beside it. But large tiles have an SM each, and too many of
     # these would start a second wave.
     rest_rows = 64 if tiles.m > 64 and not batch_invariant else 16
@@ -150,7 +156,7 @@ def _own_gemm(
     return out
 
 
-def _on_hopper(x: Tensor, weight: QuantWeight, bias: Tensor | None, gated: bool) -> Tensor | None:
+def _fp8_on_hopper(x: Tensor, weight: QuantWeight, bias: Tensor | None, gated: bool) -> Tensor | None:
     """Returns the result of Hopper's own kernel, if that takes these operands."""
     layout = weight.layout
     if not (has_gluon(x.device) and layout.fp8_inputs and layout.inputs % 16 == 0 and x.element_size() == 2):
@@ -227,7 +233,7 @@ def _vendor_gemm(x: Tensor, weight: QuantWeight, bias: Tensor | None, rest: Tens
 def quant_project(
     x: Tensor, weight: QuantWeight, bias: Tensor | None, batch_invariant: bool = False, rest: Tensor | None = None
 ) -> Tensor:
-    if not batch_invariant and rest is None and (partials := _on_hopper(x, weight, bias, gated=False)) is not None:
+    if not batch_invariant and rest is None and (partials := _fp8_on_hopper(x, weight, bias, gated=False)) is not None:
         return partials
     if _uses_vendor_gemm(x, weight.layout, batch_invariant, rest):
         return _vendor_gemm(x, weight, bias, rest)[None]
@@ -235,7 +241,7 @@ def quant_project(
 
 
 def quant_gated_project(x: Tensor, weight: QuantWeight, bias: Tensor | None, batch_invariant: bool = False) -> Tensor:
-    if not batch_invariant and (gated := _on_hopper(x, weight, bias, gated=True)) is not None:
+    if not batch_invariant and (gated := _fp8_on_hopper(x, weight, bias, gated=True)) is not None:
         return gated[0]
     if _uses_vendor_gemm(x, weight.layout, batch_invariant):
         return gate(_vendor_gemm(x, weight, bias))

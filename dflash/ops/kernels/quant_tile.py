@@ -19,7 +19,7 @@ COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 @triton.jit
 def _times(x, BFLOAT16: tl.constexpr, OTHER: tl.constexpr):
     """Multiplies by the power of two that is given for the type of `x`."""
-    return x * tl.full((), 2.0 ** (BFLOAT16 if x.dtype == tl.bfloat16 else OTHER), x.dtype)
+    return x * tl.cast(2.0 ** (BFLOAT16 if x.dtype == tl.bfloat16 else OTHER), x.dtype)
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def from_e4m3(bits, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _halves(words, HALF: tl.constexpr):
+def unpack_halves(words, HALF: tl.constexpr):
     return tl.join(words.to(tl.int16).to(HALF, bitcast=True), (words >> 16).to(tl.int16).to(HALF, bitcast=True))
 
 
@@ -46,10 +46,40 @@ def _code_pair(words, PLACE: tl.constexpr, FP4: tl.constexpr, HALF: tl.constexpr
         up: tl.constexpr = exponent - FP4_MAGNITUDES[PLACE]
         moved = words << up if up >= 0 else words >> -up
         bits = moved & (0x00070007 << exponent) | words << (15 - FP4_SIGNS[PLACE]) & -0x7FFF8000  # 0x80008000
-        return _halves(bits, HALF)
+        return unpack_halves(bits, HALF)
     else:  # a byte's low nibble is 2**-133 or 2**-24 of its value, and its high nibble 16 times that
         SHIFT: tl.constexpr = PLACE % 2 * 4
-        return _times(_halves(words >> PLACE // 2 * 8 & (0x000F000F << SHIFT), HALF), 127 - SHIFT, 15 - SHIFT)
+        return _times(unpack_halves(words >> PLACE // 2 * 8 & (0x000F000F << SHIFT), HALF), 127 - SHIFT, 15 - SHIFT)
+
+
+@triton.jit
+def unpack_codes(words, FP4: tl.constexpr, HALF: tl.constexpr):
+    """Returns the codes in the order of their inputs. `words` has as many of a row's words for each of four threads."""
+    ROWS: tl.constexpr = words.shape[0]
+    EACH: tl.constexpr = words.shape[1] // 4
+    low = tl.join(_code_pair(words, 0, FP4, HALF), _code_pair(words, 1, FP4, HALF))
+    high = tl.join(_code_pair(words, 2, FP4, HALF), _code_pair(words, 3, FP4, HALF))
+    # This undoes the packing's order. It moves no data: it is the order of the registers of a left operand.
+    return tl.join(low, high).reshape(ROWS, 4, EACH, 2, 2, 2).permute(0, 2, 5, 4, 1, 3).reshape(ROWS, 32 * EACH)
+
+
+@triton.jit
+def int4_points(zero_points):
+    """An unpacked int4 code is 2**-6 or 2**-9 of its value, so its zero point must be too."""
+    return _times(zero_points, -6, -9)
+
+
+@triton.jit
+def int4_factors(scales):
+    return _times(scales, 6, 9)
+
+
+@triton.jit
+def kept_in_pairs(codes):
+    """Hides the pairs from LLVM, which would swap each one's halves and back."""
+    if COMPILED and tl.float32 != codes.dtype:
+        codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], codes.dtype, is_pure=True, pack=2)
+    return codes
 
 
 @triton.jit
@@ -62,11 +92,11 @@ def _group_entries(scales, n, first, L: tl.constexpr, HALF: tl.constexpr):
     if L.encoding == "fp4":  # bytes of E4M3, none of which is negative
         SHIFT: tl.constexpr = 4 if tl.bfloat16 == HALF else 7
         even, odd = words << SHIFT & (0x007F007F << SHIFT), words >> (8 - SHIFT) & (0x007F007F << SHIFT)
-        entries = _times(tl.join(_halves(even, HALF), _halves(odd, HALF)), 120, 8)
+        entries = _times(tl.join(unpack_halves(even, HALF), unpack_halves(odd, HALF)), 120, 8)
     elif WORDS == COUNT:
         entries = words.to(tl.float32, bitcast=True)
     else:
-        entries = _halves(words, HALF)
+        entries = unpack_halves(words, HALF)
     return entries.reshape(n.shape[0], COUNT)
 
 
@@ -86,21 +116,17 @@ def decode_tile(values, scales, n, first, L: tl.constexpr, DTYPE: tl.constexpr):
     ROWS: tl.constexpr = n.shape[0]
     HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
     FP4: tl.constexpr = L.encoding == "fp4"
-    words = tl.load(values + first * 16 + (n[:, None] * 16 + tl.arange(0, 16)[None, :]))
-    low = tl.join(_code_pair(words, 0, FP4, HALF), _code_pair(words, 1, FP4, HALF))
-    high = tl.join(_code_pair(words, 2, FP4, HALF), _code_pair(words, 3, FP4, HALF))
-    # This undoes the packing's order. It moves no data: it is the order of the registers of a left operand.
-    codes = tl.join(low, high).reshape(ROWS, 4, 4, 2, 2, 2).permute(0, 2, 5, 4, 1, 3).reshape(ROWS, TILE)
+    codes = unpack_codes(tl.load(values + first * 16 + (n[:, None] * 16 + tl.arange(0, 16)[None, :])), FP4, HALF)
     entries = _group_entries(scales, n, first, L, HALF)
     if FP4:  # a code is 2**-126 or 2**-14 of its value, and no larger power fits beside a scale of 448
         return codes.to(DTYPE), _times(entries, 118, 7).to(DTYPE)
-    else:  # a code is 2**-6 or 2**-9 of its value
+    else:
         if L.has_zeros:
             entries, points = entries.reshape(ROWS, TILE // L.group, 2).split()
-            points = _each_input(_times(points.to(HALF), -6, -9))
+            points = _each_input(int4_points(points.to(HALF)))
         else:
-            points = _times(tl.full((ROWS, TILE), MIDDLE, HALF), -6, -9)
-        return (codes - points).to(DTYPE), _times(entries, 6, 9)
+            points = int4_points(tl.full((ROWS, TILE), MIDDLE, HALF))
+        return (codes - points).to(DTYPE), int4_factors(entries)
 
 
 @triton.jit
@@ -114,9 +140,7 @@ def row_factors(row_scales, n, L: tl.constexpr, DTYPE: tl.constexpr):
 @triton.jit
 def scaled_tile(values, scales, n, first, L: tl.constexpr, DTYPE: tl.constexpr):
     codes, factors = decode_tile(values, scales, n, first, L, DTYPE)
-    if COMPILED and tl.float32 != DTYPE:  # hides the pairs from LLVM, which would swap each one's halves and back
-        codes = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [codes], codes.dtype, is_pure=True, pack=2)
-    return codes * _each_input(factors)
+    return kept_in_pairs(codes) * _each_input(factors)
 
 
 @triton.jit
@@ -179,13 +203,13 @@ def multiply(
 
 
 @triton.jit
-def tile_rows(tile, WIDTH: tl.constexpr, BN: tl.constexpr, GATED: tl.constexpr):
+def tile_rows(tile, lane, WIDTH: tl.constexpr, GATED: tl.constexpr):
     """Returns the weight's rows for a tile of `WIDTH` outputs. Lanes past the edge read a valid row again.
 
     A gated tile has half as many outputs as rows. It takes 8 of the gate and 8 of `up` in turn, so that one thread sums
     both for an output.
     """
-    lane = tl.arange(0, BN)
+    BN: tl.constexpr = lane.shape[0]
     if GATED:
         return lane // 8 % 2 * WIDTH + (tile * (BN // 2) + lane // 16 * 8 + lane % 8) % WIDTH
     else:
@@ -199,3 +223,13 @@ def gate_tile(acc):
     BM: tl.constexpr = acc.shape[1]
     gate, up = acc.reshape(BN // 16, 2, 8, BM).permute(0, 2, 3, 1).split()
     return (gate * tl.sigmoid(gate) * up).reshape(BN // 2, BM)
+
+
+@triton.jit
+def store_tile(out, acc, bias, m, rows, column, stop, N: tl.constexpr):
+    """Stores a tile of one split's partials. Only the first split adds the bias."""
+    split = tl.program_id(2)
+    if bias is not None:
+        acc += tl.load(bias + column, column < tl.where(split == 0, stop, 0), other=0.0).to(tl.float32)[:, None]
+    at = out + (split * rows + m.to(tl.int64))[None, :] * N + column[:, None]
+    tl.store(at, acc, (m[None, :] < rows) & (column[:, None] < stop))

@@ -47,6 +47,15 @@ DENSE: dict[str, list[tuple[int, Tiles, Tiles]]] = {
         (256, Tiles(256, 128, 3, 8), Tiles(128, 128, 4, 8)),
     ],
 }
+# The same for `hopper/int4.py`, which takes so many rows and more.
+HOPPER_LEAST_ROWS = 33
+HOPPER: dict[str, list[tuple[int, Tiles, Tiles]]] = {
+    "int4": [
+        (64, Tiles(64, 64, 4, per_sm=3), Tiles(64, 64, 4)),
+        (128, Tiles(128, 64, 4, per_sm=2), Tiles(128, 64, 3)),
+        (256, Tiles(256, 64, 3, per_sm=2), Tiles(128, 64, 3)),
+    ],
+}
 # The same for experts, by the mean number of rows that an expert has.
 EXPERTS: dict[str, list[tuple[int, Tiles, Tiles]]] = {
     kind: [
