@@ -97,9 +97,11 @@ class Launch(NamedTuple):
     def key(self, exhaustive: bool) -> tuple[Any, ...]:
         """Launches with one key count as one. Unless `exhaustive`, they may differ in the model's widths."""
         types = [getattr(value, "dtype", type(value)) for value in self._named().values()]
+        boxes = [tuple(value.block_shape) for value in self._named().values() if hasattr(value, "block_shape")]
         constants = [item for item in self.constants.items() if exhaustive or _is_tiling(*item)]
         layouts = [value for value in self.constants.values() if isinstance(value, Layout)]
-        return name_of(self.kernel), *types, *constants, *(own._replace(outputs=0, inputs=0) for own in layouts)
+        formats = [own._replace(outputs=0, inputs=0) for own in layouts]
+        return name_of(self.kernel), *types, *boxes, *constants, *formats
 
     def _named(self) -> dict[str, Any]:
         return dict(zip(self.kernel.arg_names, self.args, strict=False)) | self.kwargs

@@ -7,6 +7,7 @@ with 1 if a result is wrong. `--sweep` tries other tiles, and prints the best as
     python scripts/time_gemm.py
     python scripts/time_gemm.py --sweep
     python scripts/time_gemm.py --sweep --formats nvfp4 fp8-rows
+    python scripts/time_gemm.py --sweep --formats int4-hopper --rows 64 128 256
     python scripts/time_gemm.py --sweep --formats int4 --rows 64 --widths 27B --tiles 64,128,4,4 64,64,5,4,1,128,1
 """
 
@@ -53,6 +54,7 @@ FORMATS = {
     "nvfp4": Layout("fp4", 0, 0, 16),
     "int4-32": Layout("int4", 0, 0, 32),
     "fp8-cast": Layout("fp8", 0, 0, 128, 128),
+    "int4-hopper": Layout("int4", 0, 0, 128, has_zeros=True),  # its tiles go to Hopper's kernel, not the portable one
 }
 
 
@@ -96,6 +98,9 @@ class Case(NamedTuple):
 
 def candidates(name: str, rows: int, is_experts: bool) -> list[Tiles]:
     """Few rows need many bytes in flight, and many rows need large tiles."""
+    if name == "int4-hopper":
+        shapes = [(64, 3, 4), (64, 4, 4), (128, 4, 8)]
+        return [Tiles(m, *shape) for m in ([64] if rows <= 64 else [128, 256]) for shape in shapes]
     is_4_bit = name in ("int4", "int4-32", "nvfp4")
     if rows <= 32 or (is_experts and rows <= 256):
         shapes = [(64, 3, 4), (64, 4, 4), (64, 7, 4), (128, 4, 4), (128, 4, 8)]
@@ -177,11 +182,11 @@ def tuned(case: Case) -> Iterator[None]:
         return case.tiles if case.tiles and gated == case.gated else usual(table, layout, rows, gated)
 
     limits = dict.fromkeys(tuning.OWN_ROWS, case.rows) if case.tiles else {}
-    takes_tiles = not case.tiles or case.format == "int4"  # Hopper's FP8 kernel chooses its own
+    may_use_gluon = not case.tiles or case.format == "int4-hopper"
     with (
         patch.object(tuning, "look_up", look_up),
         patch.dict(tuning.OWN_ROWS, limits),
-        patch("dflash.ops.kernels.quant.has_gluon", lambda device: takes_tiles and launch.has_gluon(device)),
+        patch("dflash.ops.kernels.quant.has_gluon", lambda device: may_use_gluon and launch.has_gluon(device)),
     ):
         yield
 
@@ -249,8 +254,9 @@ def print_sweep(times: dict[Case, float]) -> None:
     sums: dict[Any, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(float)))
     for case, micros in times.items():
         is_experts = case.gemm.form == "experts"
+        table = "EXPERTS" if is_experts else "HOPPER" if case.format == "int4-hopper" else "DENSE"
         for gated in (False, True) if is_experts and not case.tiles else [case.gated or case.gemm.form == "gated"]:
-            sums[case.format, "EXPERTS" if is_experts else "DENSE", case.rows, gated][case.tiles][case.widths] += micros
+            sums[case.format, table, case.rows, gated][case.tiles][case.widths] += micros
     for (name, table, rows, gated), tried in sums.items():
         if len(tried) > 1:
             print(f"\n{table}, {name}, {rows} rows, {'gated' if gated else 'plain'}")
@@ -264,7 +270,8 @@ def print_sweep(times: dict[Case, float]) -> None:
 def cases_of(given: argparse.Namespace) -> Iterator[Case]:
     for name, widths in product(given.formats, given.widths):
         for gemm, rows in product(WIDTHS[widths], given.rows):
-            if gemm.form == "head" and rows > 256:
+            is_portable = gemm.rest or gemm.form == "experts" or rows < tuning.HOPPER_LEAST_ROWS
+            if (gemm.form == "head" and rows > 256) or (name == "int4-hopper" and is_portable):
                 continue
             yield Case(name, widths, gemm, rows)
             if given.sweep and name != "bf16":

@@ -39,7 +39,7 @@ def test_float32_heads_of_256_fit_a_4090():
     change = f"record = script['record']; {widest}; script.update(record=widest, VARIANTS=[{{}}], BATCHES=[32])"
     done = run(f"--cards 89 --dtypes float32 --shapes qwen3.5-4b --kernels {kernels}", change)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 3
+    assert len(re.findall(r"compiled, at most +[1-9]", done.stdout)) == 2
 
 
 def test_too_much_shared_memory_is_a_fault():

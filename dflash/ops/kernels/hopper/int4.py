@@ -65,6 +65,7 @@ def _gemm(
     L: gl.constexpr, GATED: gl.constexpr, BN: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """One program sums `span` inputs for `BN` rows of the weight. A load of `x` past an edge gives zeros."""
+    gl.static_assert(STAGES > 1, "a stage is filled again only while the next one is multiplied")
     BM: gl.constexpr = x.block_type.shape[0]
     WIDTH: gl.constexpr = L.outputs // 2 if GATED else L.outputs
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BM, 16])
