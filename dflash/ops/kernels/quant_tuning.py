@@ -51,7 +51,7 @@ DENSE: dict[str, list[tuple[int, Tiles, Tiles]]] = {
 HOPPER_LEAST_ROWS = 33
 HOPPER: dict[str, list[tuple[int, Tiles, Tiles]]] = {
     "int4": [
-        (64, Tiles(64, 64, 4, per_sm=3), Tiles(64, 64, 4)),
+        (64, Tiles(64, 128, 4, 8), Tiles(64, 64, 4)),
         (128, Tiles(128, 64, 4, per_sm=2), Tiles(128, 64, 3)),
         (256, Tiles(256, 64, 3, per_sm=2), Tiles(128, 64, 3)),
     ],
