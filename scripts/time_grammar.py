@@ -24,6 +24,8 @@ from dflash import Engine, KvCacheConfig, SamplingParams
 from dflash.bench.shapes import shape_spec
 from dflash.cli.script import run_script
 from dflash.config import EngineOptions
+from dflash.engine.outputs import require_no_error
+from dflash.errors import OptionError
 from dflash.models.pair import Pair, PairSpec, placement
 from dflash.models.tokenizer import Tokenizer
 
@@ -60,20 +62,29 @@ def made_up_tokenizer(size: int) -> Tokenizer:
 
 
 def timed(engine: Engine, params: SamplingParams, steps: int) -> Timing:
-    """Times a full batch's steps, after as many that compile kernels, capture graphs and teach the policy."""
+    """Times a full batch's steps, after as many that compile kernels, capture graphs and teach the policy.
+
+    An answer that repeats itself can fill its context first. The later half of the steps until then is timed.
+    """
     ids = [engine.add(f"{number}. {PROMPT}", params) for number in range(engine.options.max_batch)]
-    for _ in range(steps):
-        engine.step()
-    start = time.perf_counter()
-    pieces = [piece for _ in range(steps) for piece in engine.step()]
-    seconds = time.perf_counter() - start
-    if engine.stats().running < len(ids):
-        raise RuntimeError("a request ended, or never began, while the steps were timed")
+    clock, tokens = [time.perf_counter()], list[int]()
+    while len(tokens) < 2 * steps:
+        pieces = engine.step()
+        if any(piece.completion for piece in pieces):
+            break
+        clock.append(time.perf_counter())
+        tokens.append(sum(len(piece.token_ids) for piece in pieces))
+    for completion in filter(None, (piece.completion for piece in pieces)):
+        require_no_error(completion)
+    if engine.stats().waiting or not any(tokens):
+        raise OptionError("the whole batch did not run together; try more --steps, or a smaller --batch")
     for request in ids:
         engine.abort(request)
     while engine.busy:
         engine.step()
-    return Timing(1e3 * seconds / steps, sum(len(piece.token_ids) for piece in pieces) / seconds)
+    first = len(tokens) // 2
+    seconds = clock[-1] - clock[first]
+    return Timing(1e3 * seconds / (len(tokens) - first), sum(tokens[first:]) / seconds)
 
 
 def free_and_constrained(pair: Pair, options: EngineOptions, steps: int) -> tuple[Timing, Timing]:

@@ -4,10 +4,13 @@ import json
 import runpy
 import subprocess
 import sys
+from itertools import accumulate, count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from dflash import SamplingParams
 from dflash.runner.step import ModelStep
 from tests.support.peer import PEER
 from tests.support.reference_drafter import reference_trace
@@ -108,3 +111,16 @@ def test_the_stream_gap_is_the_longest_prefill_pass(byte_pair, monkeypatch, caps
         "longest gap of 2 streams: 256.0 ms",
         "first token: 600.0 ms beside them and 600.0 alone, a ratio of 1.00",
     ]
+
+
+@pytest.mark.parametrize(("steps", "max_tokens", "step_ms"), [(4, 50, 6.5), (50, 12, 9.5)])
+def test_time_grammar_times_the_later_half_of_the_steps_until_an_answer_ends(
+    byte_pair, monkeypatch, steps, max_tokens, step_ms
+):
+    """On this clock, the nth step takes n ms. It gives the token of the step before, so the 13th gives the 12th."""
+    timed = runpy.run_path(SCRIPTS / "time_grammar.py")["timed"]
+    engine, clock = byte_pair.engine(draft=None, max_batch=2), accumulate(count())
+    monkeypatch.setitem(timed.__globals__, "time", SimpleNamespace(perf_counter=lambda: next(clock) / 1e3))
+    timing = timed(engine, SamplingParams(max_tokens, ignore_eos=True), steps)
+    assert timing == pytest.approx((step_ms, 2e3 / step_ms))
+    assert not engine.busy
