@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dflash.bench.shapes import SMOLLM2, shape_spec
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import EngineOptions
 from dflash.models.drafters.export import drafter_config
 from dflash.models.drafters.spec import draft_spec
@@ -95,9 +95,11 @@ def run(name: str, arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--case", action="append", choices=CASES, help="default: small and qwen3-4b")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=positive_integer, default=20)
     parser.add_argument("--dtype", default="auto", choices=("auto", "float32", "bfloat16"))
-    parser.add_argument("--shrink", type=int, default=1, help="divide the batch by this, to try it on a CPU")
+    parser.add_argument(
+        "--shrink", type=positive_integer, default=1, help="divide the batch by this, to try it on a CPU"
+    )
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction)
     parser.add_argument("--graph", action=argparse.BooleanOptionalAction, default=True)

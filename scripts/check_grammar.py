@@ -16,7 +16,7 @@ from typing import Any
 import jsonschema
 
 from dflash import Completion, Engine, SamplingParams
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.models.pair import PairSpec, placement
 
@@ -94,7 +94,7 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_TARGET)
     parser.add_argument("--draft", default="auto")
     for flag, default in (("--schemas", len(SCHEMAS)), ("--max-tokens", 64), ("--rows", 6), ("--max-batch", 16)):
-        parser.add_argument(flag, type=int, default=default)
+        parser.add_argument(flag, type=positive_integer, default=default)
     given = parser.parse_args()
     options = EngineOptions(given.model, given.draft, dtype="float32", max_batch=given.max_batch, max_seq_len=512)
     pair, listed = PairSpec.from_options(options).build(*placement(options)), jobs(given.schemas, given.max_tokens)

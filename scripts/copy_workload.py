@@ -11,7 +11,7 @@ import json
 import logging
 from pathlib import Path
 
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.files import write_atomically
 from dflash.prompts import load_prompts
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("problems", help="a HumanEval file")
     parser.add_argument("out", type=Path)
-    parser.add_argument("--limit", type=int, default=64, help="problems to take, from the start")
+    parser.add_argument("--limit", type=positive_integer, default=64, help="problems to take, from the start")
     given = parser.parse_args()
     logging.getLogger("dflash").setLevel(logging.ERROR)  # the reader would warn that the file's tests go unused
     lines = []

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # `small_pairs` adds t
 from small_pairs import KINDS, small_pair
 
 from dflash import Engine, KvCacheConfig, SamplingParams
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval.prompt_tokens import encode_record
 from dflash.models.pair import PairSpec, placement
@@ -36,10 +36,10 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--small-pair", choices=KINDS, help="in place of those three, a pair that is trained now")
     parser.add_argument("--quantization", choices=["fp8"], help="of the target, on loading")
     parser.add_argument("--speculation", choices=["chain", "tree"], default="chain")
-    parser.add_argument("--tree-size", type=int)
+    parser.add_argument("--tree-size", type=positive_integer)
     parser.add_argument("--dtype", default="auto")
-    parser.add_argument("--limit", type=int, default=200)
-    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--limit", type=positive_integer, default=200)
+    parser.add_argument("--max-tokens", type=positive_integer, default=128)
     parser.add_argument("--deterministic", action=argparse.BooleanOptionalAction, default=True)
     return parser.parse_args()
 

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))  # `small_pairs` adds t
 from small_pairs import KINDS, small_pair
 
 from dflash import Engine, SamplingParams
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval import Run, check, evaluate
 from dflash.eval.pairing import pair_requests
@@ -43,10 +43,10 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--prompts", help="default: the built-in set")
     parser.add_argument("--small-pair", choices=KINDS, help="in place of the models and prompts, a pair trained now")
     parser.add_argument("--speculation", choices=["chain", "tree"], default="chain")
-    parser.add_argument("--limit", type=int, default=64)
-    parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--batches", type=int, nargs="+", default=[8, 3, 32, 5, 16, 64, 12, 7, 24, 48, 4])
+    parser.add_argument("--limit", type=positive_integer, default=64)
+    parser.add_argument("--max-tokens", type=positive_integer, default=256)
+    parser.add_argument("--runs", type=positive_integer, default=20)
+    parser.add_argument("--batches", type=positive_integer, nargs="+", default=[8, 3, 32, 5, 16, 64, 12, 7, 24, 48, 4])
     parser.add_argument("--out", type=Path, required=True, help="the folder for the runs")
     return parser.parse_args()
 

@@ -17,15 +17,17 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
+import torch
 from versus.vllm_side import vllm_environment
 
 from dflash import Engine, SamplingParams
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import DEFAULT_TARGET
-from dflash.errors import DFlashError
+from dflash.errors import DFlashError, OptionError
 from dflash.eval import Run, Server, check, compare, evaluate, save_run
 from dflash.eval.text import describe_change, format_run
 from dflash.known import DEFAULT_DRAFTER
@@ -41,9 +43,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_TARGET, help="a folder, or a hub id that is in the cache")
     parser.add_argument("--draft", default=DEFAULT_DRAFTER, help="a folder in z-lab's layout")
     parser.add_argument("--prompts", help="default: the built-in set")
-    parser.add_argument("--limit", type=int, default=128)
-    parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--concurrency", type=int, default=8)
+    parser.add_argument("--limit", type=positive_integer, default=128)
+    parser.add_argument("--max-tokens", type=positive_integer, default=256)
+    parser.add_argument("--concurrency", type=positive_integer, default=8)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("for_vllm", nargs="*", help="more flags for both servers, after --")
     return parser.parse_args()
@@ -97,6 +99,10 @@ class VllmServer:
 
 def main() -> int:
     given = arguments()
+    if not torch.cuda.is_available():
+        raise OptionError("vLLM's servers need a GPU, and torch sees none")
+    if not find_spec("vllm"):
+        raise OptionError("this needs vLLM in the same environment: pip install vllm==0.26.0")
     prompts, params = load_prompts(given.prompts, limit=given.limit), SamplingParams(max_tokens=given.max_tokens)
     given.out.mkdir(parents=True, exist_ok=True)
 

@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 
 from dflash import Engine, KvCacheConfig, SamplingParams, known
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions
 from dflash.eval import evaluate, summarize
 from dflash.models.loading.source import Source
@@ -81,9 +81,11 @@ def main() -> int:
     parser.add_argument("--model", default=DEFAULT_TARGET)
     parser.add_argument("--draft", default=known.DEFAULT_NAME)
     parser.add_argument("--prompts", nargs="+", default=[None], help="default: the built-in set")
-    parser.add_argument("--limit", type=int, default=64, help="prompts from each file")
-    parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--group", type=int, default=64, help="inputs that share an int4 scale; it divides the widths")
+    parser.add_argument("--limit", type=positive_integer, default=64, help="prompts from each file")
+    parser.add_argument("--max-tokens", type=positive_integer, default=256)
+    parser.add_argument(
+        "--group", type=positive_integer, default=64, help="inputs that share an int4 scale; it divides the widths"
+    )
     given = parser.parse_args()
     source, sets = Source(given.model, "target"), [load_prompts(file, limit=given.limit) for file in given.prompts]
     text = "\n\n".join(record.messages[-1]["content"] for records in sets for record in records)

@@ -61,8 +61,8 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_TARGET)
     parser.add_argument("--draft", default="auto")
     parser.add_argument("--prompts", help="default: the built-in set")
-    parser.add_argument("--limit", type=int, default=8)
-    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--limit", type=positive_integer, default=8)
+    parser.add_argument("--max-tokens", type=positive_integer, default=256)
     parser.add_argument("--peer", help="the folder that holds the authors' dflash/")
     parser.add_argument("--transformers", action=argparse.BooleanOptionalAction, default=True)
     given = parser.parse_args()
@@ -97,6 +97,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--worker"]:
         print(peer_speed(json.load(sys.stdin)))
     else:
-        from dflash.cli.script import run_script
+        from dflash.cli.script import positive_integer, run_script
 
         run_script(main)

@@ -16,9 +16,9 @@ import time
 from dataclasses import replace
 from itertools import cycle, islice
 
-from dflash import Completion, Engine, KvCacheConfig, SamplingParams, checks
+from dflash import Completion, Engine, KvCacheConfig, SamplingParams
 from dflash.bench.shapes import shape_spec
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import DEFAULT_TARGET, EngineOptions, means_lookup
 from dflash.eval.prompt_tokens import encode_record
 from dflash.models.pair import Pair, PairSpec, placement
@@ -33,12 +33,14 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--lookup", action=argparse.BooleanOptionalAction, help="beside a drafter; default: on")
     parser.add_argument("--prompts", help="default: the built-in set")
     parser.add_argument("--raw", action="store_true", help="continue the prompts, with no chat template")
-    parser.add_argument("--context", type=int, default=512, help="tokens in a shape's prompts")
-    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--context", type=positive_integer, default=512, help="tokens in a shape's prompts")
+    parser.add_argument("--max-tokens", type=positive_integer, default=256)
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--least", type=int, default=16, help="prompts to time at least; a shape times one batch")
-    parser.add_argument("--batches", type=int, nargs="+", default=[1, 4, 16, 64, 256])
-    parser.add_argument("--repeats", type=int, default=1, help="of each timing, of which the median counts")
+    parser.add_argument("--batches", type=positive_integer, nargs="+", default=[1, 4, 16, 64, 256])
+    parser.add_argument(
+        "--repeats", type=positive_integer, default=1, help="of each timing, of which the median counts"
+    )
     parser.add_argument("--least-ratio", type=float, default=0.0, help="exit with 1 if a batch falls under this")
     return parser.parse_args()
 
@@ -66,7 +68,6 @@ def main() -> int:
     given = arguments()
     options = EngineOptions(given.model, given.draft, kv_cache=KvCacheConfig(prefix_caching=False), lookup=given.lookup)
     params = SamplingParams(given.max_tokens, temperature=given.temperature, ignore_eos=bool(given.shape))
-    repeats = checks.integer("repeats", given.repeats, 1)
     spec = shape_spec(given.shape, not means_lookup(given.draft)) if given.shape else PairSpec.from_options(options)
     pair = spec.build(*placement(options))
     if given.shape:
@@ -79,8 +80,9 @@ def main() -> int:
     for batch in given.batches:
         work = list(islice(cycle(prompts), batch if given.shape else max(given.least, 4 * batch)))
         sized = replace(options, max_batch=batch, max_seq_len=max(map(len, work)) + given.max_tokens)
-        plain, _ = speed(replace(pair, drafter=None), replace(sized, draft=None, lookup=None), work, params, repeats)
-        auto, done = speed(pair, sized, work, params, repeats)
+        undrafted = replace(sized, draft=None, lookup=None)
+        plain, _ = speed(replace(pair, drafter=None), undrafted, work, params, given.repeats)
+        auto, done = speed(pair, sized, work, params, given.repeats)
         steps = max(1, sum(len(out.emitted) for out in done))
         emitted, rows = sum(sum(out.emitted) for out in done), steps + sum(sum(out.drafted) for out in done)
         ratios.append(auto / plain)

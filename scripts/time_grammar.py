@@ -6,10 +6,13 @@
 A shape has random weights and a made-up vocabulary, so it needs no files. Its answers stay inside strings most of the
 time. Nearly every draft is allowed there, so nearly every row needs its mask. The exit code is 1 if a chain's step is
 over 10% longer under the schema, or if `auto` is over 2% slower than plain decoding under it.
+
+An answer that repeats itself can fill its context early. Fewer steps are then timed, and a warning says which.
 """
 
 import argparse
 import random
+import sys
 import time
 from dataclasses import replace
 from itertools import product
@@ -22,7 +25,7 @@ from transformers import PreTrainedTokenizerFast
 
 from dflash import Engine, KvCacheConfig, SamplingParams
 from dflash.bench.shapes import shape_spec
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import EngineOptions
 from dflash.engine.outputs import require_no_error
 from dflash.errors import OptionError
@@ -83,6 +86,8 @@ def timed(engine: Engine, params: SamplingParams, steps: int) -> Timing:
     while engine.busy:
         engine.step()
     first = len(tokens) // 2
+    if len(tokens) < 2 * steps:
+        print(f"warning: an answer ended, so the next row has steps {first + 1} to {len(tokens)} only", file=sys.stderr)
     seconds = clock[-1] - clock[first]
     return Timing(1e3 * seconds / (len(tokens) - first), sum(tokens[first:]) / seconds)
 
@@ -99,7 +104,7 @@ def main() -> int:
     parser.add_argument("--shape", default="qwen3-4b")
     parser.add_argument("--model", help="in place of --shape")
     parser.add_argument("--draft", default="auto")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=positive_integer, default=100)
     parser.add_argument("--batch", type=int, default=32, help="of the second comparison; 0 leaves it out")
     given = parser.parse_args()
     spec = PairSpec.read(given.model, given.draft) if given.model else shape_spec(given.shape)

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
 from dflash import SamplingParams
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import EngineOptions
 
 if TYPE_CHECKING:  # the clients' processes import this file too, and need no torch
@@ -129,7 +129,7 @@ def main() -> int:
     parser.add_argument("--model", help="in place of --shape; its tokenizer is replaced too")
     parser.add_argument("--draft", default="auto")
     for flag, default in (("--clients", 32), ("--rounds", 2), ("--prompt-tokens", 128), ("--max-tokens", 192)):
-        parser.add_argument(flag, type=int, default=default)
+        parser.add_argument(flag, type=positive_integer, default=default)
     parser.add_argument("--min-ratio", type=float, default=0.95)
     arguments = parser.parse_args()
     clients, most, generator = arguments.clients, arguments.max_tokens, random.Random(0)

@@ -12,10 +12,10 @@ import statistics
 import time
 from typing import NamedTuple
 
-from dflash import Engine, KvCacheConfig, SamplingParams, checks
+from dflash import Engine, KvCacheConfig, SamplingParams
 from dflash.bench.latency import cold_first_token_seconds
 from dflash.bench.shapes import shape_spec
-from dflash.cli.script import run_script
+from dflash.cli.script import positive_integer, run_script
 from dflash.config import EngineOptions
 from dflash.engine.outputs import require_no_error
 from dflash.errors import OptionError
@@ -64,14 +64,12 @@ def main() -> None:
     parser.add_argument("--shape", default="qwen3-4b")
     parser.add_argument("--model", help="real weights, in place of the shape")
     parser.add_argument("--draft", default="auto")
-    parser.add_argument("--streams", type=int, default=8)
-    parser.add_argument("--context", type=int, default=512, help="tokens of each stream's prompt")
-    parser.add_argument("--prompt", type=int, default=16000, help="tokens of the long prompt")
-    parser.add_argument("--max-prefill-tokens", type=int, default=EngineOptions().max_prefill_tokens)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--streams", type=positive_integer, default=8)
+    parser.add_argument("--context", type=positive_integer, default=512, help="tokens of each stream's prompt")
+    parser.add_argument("--prompt", type=positive_integer, default=16000, help="tokens of the long prompt")
+    parser.add_argument("--max-prefill-tokens", type=positive_integer, default=EngineOptions().max_prefill_tokens)
+    parser.add_argument("--repeats", type=positive_integer, default=3)
     given = parser.parse_args()
-    for name in ("streams", "context", "prompt", "repeats"):
-        checks.integer(name, getattr(given, name), 1)
     spec = PairSpec.read(given.model, given.draft) if given.model else shape_spec(given.shape)
     options = EngineOptions(
         max_batch=given.streams + 1,

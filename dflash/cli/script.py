@@ -1,5 +1,6 @@
-"""The exit codes of errors, which the command line shares with the scripts beside the package."""
+"""How the scripts beside the package refuse bad input, with the exit codes that the command line has too."""
 
+import argparse
 import sys
 import traceback
 from collections.abc import Callable
@@ -8,6 +9,13 @@ from typing import NoReturn
 from dflash.errors import DFlashError, InternalError
 
 BAD_INPUT, INTERNAL_ERROR = 2, 3  # 1 is a failed check, and Python's own code for an exception
+
+
+def positive_integer(text: str) -> int:
+    """The type of a flag that counts something, of which there must be at least one."""
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"it must be a whole number of at least 1, not {text!r}")
+    return int(text)
 
 
 def run_script(main: Callable[[], int | None]) -> NoReturn:

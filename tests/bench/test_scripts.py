@@ -11,12 +11,18 @@ from types import SimpleNamespace
 import pytest
 
 from dflash import SamplingParams
+from dflash.errors import OptionError
 from dflash.runner.step import ModelStep
 from tests.support.peer import PEER
 from tests.support.reference_drafter import reference_trace
 from tests.support.tiny import random_prompts
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
+
+
+def load(name, **options):
+    """`inspect`, which torch calls on import, needs the path as a string."""
+    return runpy.run_path(str(SCRIPTS / f"{name}.py"), **options)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +34,7 @@ def rows(pair):
 @pytest.fixture
 def check(pair, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    main = runpy.run_path(SCRIPTS / "check_expected.py")["main"]
+    main = load("check_expected")["main"]
 
     def run(rows, *flags):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -68,7 +74,7 @@ def test_time_peer(pair, tmp_path):
 def test_bad_input_gets_one_message(name, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "--model", "./absent"])
     with pytest.raises(SystemExit, match="2"):
-        runpy.run_path(SCRIPTS / f"{name}.py", run_name="__main__")
+        load(name, run_name="__main__")
     assert capsys.readouterr().err == "error: the target ./absent: there is no such folder\n"
 
 
@@ -78,7 +84,7 @@ def test_the_copy_workload_shows_each_solution_and_begins_it_again(tmp_path, mon
     source.write_text((json.dumps(problem) + "\n") * 3)
     monkeypatch.setattr(sys, "argv", ["copy_workload", str(source), str(out), "--limit", "2"])
     with caplog.at_level("WARNING", "dflash"):  # which restores the level that the script sets
-        runpy.run_path(SCRIPTS / "copy_workload.py")["main"]()
+        load("copy_workload")["main"]()
     wanted = f"Before:\n```python\n{code}```\n\nAfter, with no change:\n```python\n{code[:60]}"
     assert [json.loads(line)["prompt"] for line in out.read_text().splitlines()] == [wanted] * 2
 
@@ -89,7 +95,7 @@ def test_time_auto_fails_under_its_least_ratio(pair, tmp_path, monkeypatch, caps
     flags = ["--model", pair.target, "--draft", "lookup", "--prompts", tmp_path / "prompts.txt", "--temperature", 100]
     flags += ["--max-tokens", 6, "--least", 1, "--batches", 1, "--repeats", 2, "--least-ratio", least]
     monkeypatch.setattr(sys, "argv", ["time_auto", *map(str, flags)])
-    assert runpy.run_path(SCRIPTS / "time_auto.py")["main"]() == code
+    assert load("time_auto")["main"]() == code
     assert len(capsys.readouterr().out.splitlines()) == 2
 
 
@@ -104,7 +110,7 @@ def test_the_stream_gap_is_the_longest_prefill_pass(byte_pair, monkeypatch, caps
     monkeypatch.setattr(ModelStep, "prefill", timed)
     flags = ["--model", byte_pair.target, "--draft", byte_pair.draft, "--streams", 2, "--context", 5, "--prompt", 600]
     monkeypatch.setattr(sys, "argv", ["gap", *map(str, flags), "--max-prefill-tokens", "256", "--repeats", "1"])
-    main = runpy.run_path(SCRIPTS / "time_stream_gap.py")["main"]
+    main = load("time_stream_gap")["main"]
     monkeypatch.setattr("time.perf_counter", lambda: clock[0])
     main()
     assert capsys.readouterr().out.splitlines() == [
@@ -113,14 +119,42 @@ def test_the_stream_gap_is_the_longest_prefill_pass(byte_pair, monkeypatch, caps
     ]
 
 
-@pytest.mark.parametrize(("steps", "max_tokens", "step_ms"), [(4, 50, 6.5), (50, 12, 9.5)])
+@pytest.mark.parametrize(("steps", "max_tokens", "step_ms", "cut_to"), [(4, 50, 6.5, None), (50, 12, 9.5, "7 to 12")])
 def test_time_grammar_times_the_later_half_of_the_steps_until_an_answer_ends(
-    byte_pair, monkeypatch, steps, max_tokens, step_ms
+    byte_pair, monkeypatch, capsys, steps, max_tokens, step_ms, cut_to
 ):
     """On this clock, the nth step takes n ms. It gives the token of the step before, so the 13th gives the 12th."""
-    timed = runpy.run_path(SCRIPTS / "time_grammar.py")["timed"]
+    timed = load("time_grammar")["timed"]
     engine, clock = byte_pair.engine(draft=None, max_batch=2), accumulate(count())
     monkeypatch.setitem(timed.__globals__, "time", SimpleNamespace(perf_counter=lambda: next(clock) / 1e3))
-    timing = timed(engine, SamplingParams(max_tokens, ignore_eos=True), steps)
-    assert timing == pytest.approx((step_ms, 2e3 / step_ms))
+    capsys.readouterr()
+    assert timed(engine, SamplingParams(max_tokens, ignore_eos=True), steps) == pytest.approx((step_ms, 2e3 / step_ms))
+    warning = f"warning: an answer ended, so the next row has steps {cut_to} only\n" if cut_to else ""
+    assert capsys.readouterr().err == warning
     assert not engine.busy
+    with pytest.raises(OptionError, match="did not run together"):
+        timed(engine, SamplingParams(1), steps)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("time_grammar", "--steps"), ("bench_train", "--steps"), ("false_alarms", "--runs"), ("time_serve", "--rounds")],
+)
+def test_a_count_of_zero_is_refused(name, flag, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    monkeypatch.setattr(sys, "argv", [name, flag, "0"])
+    with pytest.raises(SystemExit, match="2"):
+        load(name, run_name="__main__")
+    assert f"{flag}: it must be a whole number of at least 1, not '0'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("has_gpu", "words"), [(False, "need a GPU"), (True, "pip install vllm")])
+def test_gate_vllm_says_what_it_lacks_before_any_work(has_gpu, words, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    main = load("gate_vllm")["main"]
+    monkeypatch.setattr("torch.cuda.is_available", lambda: has_gpu)
+    monkeypatch.setitem(main.__globals__, "find_spec", lambda name: None)
+    monkeypatch.setattr(sys, "argv", ["gate_vllm", "--out", str(tmp_path / "out")])
+    with pytest.raises(OptionError, match=words):
+        main()
+    assert not (tmp_path / "out").exists()
