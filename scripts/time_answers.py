@@ -52,6 +52,7 @@ def peer_speed(job: dict[str, Any]) -> float:
 
 def main() -> None:
     from dflash import Engine, SamplingParams
+    from dflash.cli.script import positive_integer
     from dflash.config import DEFAULT_TARGET, EngineOptions
     from dflash.eval.prompt_tokens import encode_record
     from dflash.models.pair import PairSpec
@@ -97,6 +98,6 @@ if __name__ == "__main__":
     if sys.argv[1:] == ["--worker"]:
         print(peer_speed(json.load(sys.stdin)))
     else:
-        from dflash.cli.script import positive_integer, run_script
+        from dflash.cli.script import run_script
 
         run_script(main)
